@@ -1,0 +1,75 @@
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+
+.PHONY: demo test test-slow lint format protos pins simulate chaos bench image tools
+
+demo: .venv/.base
+	$(BIN)/mesh demo
+
+test: lint
+	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
+
+test-slow: .venv/.dev tools
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_protos.py --check
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+protos: .venv/.dev
+	$(BIN)/python scripts/generate_protos.py
+
+SEEDS ?= 2000
+FIRST_SEED ?= 0
+simulate: .venv/.dev
+	$(BIN)/python -m tests.simulator --first $(FIRST_SEED) --count $(SEEDS)
+
+CHAOS_SECONDS ?= 300
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos --seconds $(CHAOS_SECONDS)
+
+bench: .venv/.dev tools
+	$(BIN)/python -m benchmarks
+
+IMAGE ?= mesh:latest
+BASE_IMAGE ?= python:3.11-slim
+image:
+	docker build --build-arg BASE_IMAGE=$(BASE_IMAGE) --tag $(IMAGE) .
+
+COMPILE = $(UV) pip compile --quiet --python-version 3.11 --no-header --no-annotate
+pins: $(UV)
+	$(COMPILE) --universal pyproject.toml --extra all --group dev -o requirements/dev.txt
+	for name in $(ENVIRONMENTS); do $(COMPILE) requirements/$$name.in -o requirements/$$name.txt; done
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv==0.13.15
+
+.venv/.base: pyproject.toml requirements/dev.txt | $(UV)
+	$(UV) pip install --quiet --python .venv --constraint requirements/dev.txt --editable .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(UV) pip install --quiet --python .venv --requirement requirements/dev.txt
+	touch $@
+
+# Third-party servers and clients clash with one another's dependencies, so each has its own.
+ENVIRONMENTS := mlserver triton clients
+tools: $(ENVIRONMENTS:%=.tools/%/.done) .tools/conda/.done
+
+.tools/%/.done: requirements/%.txt | $(UV)
+	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --requirement $<
+	touch $@
+
+.tools/conda/.done: requirements/conda.txt
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge --file $<
+	touch $@

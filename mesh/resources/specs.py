@@ -1,0 +1,112 @@
+"""What the rest of the mesh knows about a manifest, once it has been checked."""
+
+from typing import Any
+
+from msgspec import Struct
+
+# A Kubernetes-shaped object, as JSON would give it.
+Manifest = dict[str, Any]
+
+KSERVE = "serving.kserve.io"
+GROUP = "serving.mesh.dev"
+
+API_VERSIONS = {
+    "ServingRuntime": f"{KSERVE}/v1alpha1",
+    "ClusterServingRuntime": f"{KSERVE}/v1alpha1",
+    "InferenceService": f"{KSERVE}/v1beta1",
+    "Predictor": f"{KSERVE}/v1alpha1",
+    "Experiment": f"{GROUP}/v1alpha1",
+}
+
+# Annotations of a service.
+SIZE = f"{GROUP}/size"  # memory that one copy takes, as a Kubernetes quantity
+PINNED = f"{GROUP}/pinned"  # "true" keeps one copy loaded
+RELOAD = f"{GROUP}/reload"  # any text; it joins the hash in the model id
+
+# Annotations of a runtime.
+REPLAY = f"{GROUP}/replay"  # "false" if a call must never reach a model twice
+IDLE_SECONDS = f"{GROUP}/idle-seconds"  # scale to zero after this long without a request
+MAX_PODS = f"{GROUP}/max-pods"  # add pods, up to this many, under cache pressure
+
+
+class Format(Struct, frozen=True):
+    name: str
+    version: str = ""
+    auto_select: bool = False
+    priority: int = 0
+
+
+class Adapter(Struct, frozen=True):
+    """`builtInAdapter`, with its variables and ModelMesh's defaults worked in."""
+
+    server_type: str
+    management_port: int
+    capacity_bytes: int
+    load_timeout_s: float
+    max_loading: int
+    model_concurrency: int  # 0 for no limit
+    default_size_bytes: int
+    size_multiplier: float
+
+
+class RuntimeSpec(Struct, frozen=True):
+    kind: str
+    name: str
+    enabled: bool  # multiModel, and not disabled
+    formats: tuple[Format, ...]
+    protocols: tuple[str, ...]
+    containers: tuple[Manifest, ...]
+    # Both are "port:N" or "unix:PATH", or empty when the launcher is to choose. With an adapter
+    # they are the model server's own, since the adapter runs inside the agent.
+    management_endpoint: str = ""
+    data_endpoint: str = ""
+    adapter: Adapter | None = None
+    fetches: bool = True  # false with storageHelper.disabled
+    replicas: int | None = None
+    max_pods: int = 0
+    idle_s: float = 0
+    replay: bool = True
+    problem: str = ""  # why no pod of this runtime can ever be ready, and what to do
+
+
+class Policy(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How a model is kept. Changing it reloads nothing."""
+
+    pinned_copies: int = 0
+    max_copies: int = 0  # 0 for no cap
+    size_bytes: int = 0  # as declared, or 0
+
+
+class ServiceSpec(Struct, frozen=True):
+    """An InferenceService or a Predictor, as the model that it stands for."""
+
+    kind: str
+    name: str
+    owner: str  # "isvc" or "ksp"
+    model_id: str
+    type: str
+    path: str
+    key: str
+    policy: Policy = Policy()
+    canary_percent: int | None = None  # None also for 100
+
+
+class Candidate(Struct, frozen=True):
+    name: str
+    weight: int
+
+
+class Mirror(Struct, frozen=True):
+    name: str
+    percent: int
+
+
+class ExperimentSpec(Struct, frozen=True):
+    kind: str
+    name: str
+    candidates: tuple[Candidate, ...]
+    default: str = ""
+    mirror: Mirror | None = None
+
+
+Spec = RuntimeSpec | ServiceSpec | ExperimentSpec

@@ -1,0 +1,47 @@
+"""Helpers that start real programs on this machine and wait on conditions."""
+
+import asyncio
+import inspect
+import socket
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TOOLS = ROOT / ".tools"
+
+
+def tool(path):
+    """A program that `make tools` installs, such as "conda/bin/kubectl"."""
+    found = TOOLS / path
+    assert found.exists(), f"{found} is missing: run `make tools`"
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, timeout_s=60):
+    """Returns the first true result of `condition`."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out on {_source(condition)}"
+        time.sleep(0.02)
+    return result
+
+
+async def until(condition, timeout_s=60):
+    """`wait_for` on an event loop. `condition` may be async."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        result = condition()
+        if result := await result if inspect.isawaitable(result) else result:
+            return result
+        assert time.monotonic() < deadline, f"timed out on {_source(condition)}"
+        await asyncio.sleep(0.01)
+
+
+def _source(condition):
+    return inspect.getsource(condition).strip() if inspect.isfunction(condition) else condition
