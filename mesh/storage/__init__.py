@@ -1,0 +1,1 @@
+"""Fetches models from storage into the folder that a model server reads."""
