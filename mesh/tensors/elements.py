@@ -1,0 +1,95 @@
+"""The `data` of a JSON tensor: flattened, and checked against its shape and datatype."""
+
+import base64
+import math
+import struct
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from mesh.tensors.layout import MAX_RANK, Datatype, pack
+
+_LIST_OF = {bool: list[bool], int: list[int], float: list[float], str: list[str]}
+_NOT_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+def flatten(data: Any, shape: list[int]) -> list[Any]:
+    """Nesting must follow the shape, so that a transposed matrix is not read as if it were flat."""
+    if type(data) is not list:
+        return [data]
+    outer: list[int] = []
+    width = len(data)
+    while data and type(data[0]) is list:
+        outer.append(width)
+        if len(outer) >= MAX_RANK:
+            raise ValueError(f"data is nested deeper than the limit of {MAX_RANK}")
+        width = len(data[0])
+        if set(map(type, data)) != {list} or set(map(len, data)) != {width}:
+            raise ValueError(
+                f"data is ragged: its lists at depth {len(outer) + 1} differ in length"
+            )
+        data = data[0] if len(data) == 1 else list(chain.from_iterable(data))
+    if data and outer and outer != shape[:-1] and -1 not in shape:
+        nested = [size for size in outer if size != 1]
+        if nested != [size for size in shape if size != 1][: len(nested)]:
+            raise ValueError(f"data is nested as {[*outer, width]}, but the shape is {shape}")
+    return data  # type: ignore[no-any-return]
+
+
+def checked(data: list[Any], datatype: Datatype, in_base64: bool) -> list[Any]:
+    """The elements as protobuf takes them: booleans, numbers or bytes."""
+    try:
+        values: list[Any] = msgspec.convert(data, _LIST_OF[datatype.element])
+    except msgspec.ValidationError:
+        values = [_coerce(index, value, datatype) for index, value in enumerate(data)]
+    if datatype.element is not str:
+        return values
+    if not in_base64:
+        return [value.encode() for value in values]
+    try:
+        return [base64.b64decode(value, validate=True) for value in values]
+    except ValueError as error:
+        raise ValueError(f"data is not base64: {error}") from None
+
+
+def packed(values: list[Any], datatype: Datatype) -> bytes:
+    try:
+        return pack(datatype, values)
+    except (OverflowError, struct.error):
+        index = _first_out_of_range(values, datatype)
+        raise ValueError(_refusal(index, values[index], "out of range for", datatype)) from None
+
+
+def _first_out_of_range(values: list[Any], datatype: Datatype) -> int:
+    low, high = 0, len(values)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            pack(datatype, values[low:middle])
+            low = middle
+        except (OverflowError, struct.error):
+            high = middle
+    return low
+
+
+def _coerce(index: int, value: Any, datatype: Datatype) -> Any:
+    """Other spellings of a value that lose nothing."""
+    wanted, found = datatype.element, type(value)
+    if found is wanted:
+        return value
+    if wanted is float and found is int and value.bit_length() < 1024:
+        return float(value)
+    if wanted is float and (value is None or found is str) and value in _NOT_FINITE:
+        return _NOT_FINITE[value]
+    if wanted is int and found is float and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    if wanted is bool and found is int and value in (0, 1):
+        return bool(value)
+    raise ValueError(_refusal(index, value, "not a valid", datatype))
+
+
+def _refusal(index: int, value: Any, fault: str, datatype: Datatype) -> str:
+    nested = {list: "a list", dict: "an object"}.get(type(value))
+    shown = nested or msgspec.json.encode(value)[:40].decode(errors="ignore")
+    return f"element {index} is {shown}, which is {fault} {datatype.name}"
