@@ -90,6 +90,6 @@ def _coerce(index: int, value: Any, datatype: Datatype) -> Any:
 
 
 def _refusal(index: int, value: Any, fault: str, datatype: Datatype) -> str:
-    nested = {list: "a list", dict: "an object"}.get(type(value))
+    nested = {"list": "a list", "dict": "an object"}.get(type(value).__name__)
     shown = nested or msgspec.json.encode(value)[:40].decode(errors="ignore")
     return f"element {index} is {shown}, which is {fault} {datatype.name}"

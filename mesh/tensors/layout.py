@@ -104,7 +104,8 @@ def _bfloat16(single: int) -> int:
 
 
 def _split(raw: bytes) -> list[bytes]:
-    values, at = [], 0
+    values: list[bytes] = []
+    at = 0
     while at < len(raw):
         start = at + 4
         at = start + int.from_bytes(raw[at:start], "little")
