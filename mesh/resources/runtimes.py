@@ -1,0 +1,161 @@
+"""ServingRuntimes and ClusterServingRuntimes, as what an agent and a launcher need to know."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from mesh.resources import shapes
+from mesh.resources.specs import (
+    IDLE_SECONDS,
+    MAX_PODS,
+    REPLAY,
+    Adapter,
+    Format,
+    Manifest,
+    RuntimeSpec,
+)
+from mesh.resources.values import Invalid, Settings, check_label, check_name, parse_quantity, quote
+
+MAX_LOADING = "maxLoadingConcurrency"
+MODEL_CONCURRENCY = "perModelConcurrencyLimit"
+
+_BUILT_IN = ("mlserver", "triton")
+_NOT_BUILT_IN = ("ovms", "torchserve")
+_RESERVED_NAMES = ("mm", "puller", "rest-proxy")
+_AGENT_PORTS = (8033, 2112)
+_DEFAULT_CAPACITY_BYTES = 1024**3  # what the runtimes that ModelMesh ships ask for
+
+
+def parse_runtime(runtime: shapes.Runtime, containers: Sequence[Manifest]) -> RuntimeSpec:
+    body, annotations = runtime.spec, Settings(runtime.metadata.annotations)
+    check_label(runtime.metadata.name, "metadata.name")
+    _check_containers(body)
+    for index, protocol in enumerate(body.protocol_versions):
+        check_label(protocol, f"spec.protocolVersions[{index}]")
+    management = _endpoint(body.grpc_endpoint, "spec.grpcEndpoint")
+    data = _endpoint(body.grpc_data_endpoint, "spec.grpcDataEndpoint")
+    adapter = None
+    if body.built_in_adapter:
+        adapter = _adapter(body.built_in_adapter, body.containers, annotations)
+        # grpcEndpoint was the adapter's own port, and there is no adapter container here.
+        management = _endpoint(
+            f"port:{adapter.management_port}", "spec.builtInAdapter.runtimeManagementPort"
+        )
+    return RuntimeSpec(
+        kind=runtime.kind,
+        name=runtime.metadata.name,
+        enabled=body.multi_model and not body.disabled,
+        formats=tuple(_formats(body)),
+        protocols=body.protocol_versions,
+        containers=tuple(containers),
+        management_endpoint=management or data,
+        data_endpoint=data or management,
+        adapter=adapter,
+        fetches=not body.storage_helper.disabled,
+        replicas=body.replicas,
+        max_pods=annotations.count(MAX_PODS),
+        idle_s=annotations.number(IDLE_SECONDS),
+        replay=annotations.flag(REPLAY, default=True),
+        problem=_problem(body),
+    )
+
+
+def runtime_warnings(runtime: shapes.Runtime) -> Iterator[str]:
+    if not runtime.spec.multi_model:
+        yield "spec.multiModel is not true, so this runtime will serve nothing"
+    if problem := _problem(runtime.spec):
+        yield problem
+
+
+def _problem(body: shapes.RuntimeBody) -> str:
+    adapter = body.built_in_adapter
+    if adapter is None or adapter.server_type in _BUILT_IN:
+        return ""
+    return (
+        f"The {adapter.server_type} adapter is not built in. An adapter container of your own "
+        "makes this a custom runtime: add one, point spec.grpcEndpoint at it and remove "
+        "spec.builtInAdapter"
+    )
+
+
+def _formats(body: shapes.RuntimeBody) -> Iterator[Format]:
+    for index, entry in enumerate(body.supported_model_formats):
+        field = f"spec.supportedModelFormats[{index}]"
+        check_label(entry.name, f"{field}.name")
+        if entry.version:
+            check_label(entry.version, f"{field}.version")
+        yield Format(entry.name, entry.version, entry.auto_select, entry.priority)
+
+
+def _check_containers(body: shapes.RuntimeBody) -> None:
+    if not body.containers:
+        raise Invalid("spec.containers must have at least one container")
+    names: set[str] = set()
+    for index, container in enumerate(body.containers):
+        field, name = f"spec.containers[{index}]", container.name
+        check_name(name, f"{field}.name")
+        if name in _RESERVED_NAMES:
+            raise Invalid(f"{field}.name {quote(name)} is reserved for the mesh; choose another")
+        if name in names:
+            raise Invalid(f"{field}.name repeats {quote(name)}")
+        names.add(name)
+        for position, port in enumerate(container.ports):
+            _check_port(port.container_port, f"{field}.ports[{position}].containerPort")
+
+
+def _endpoint(text: str, field: str) -> str:
+    if port := re.fullmatch(r"port:([0-9]{1,10})", text):
+        _check_port(int(port[1]), field)
+        return f"port:{int(port[1])}"
+    if socket := re.fullmatch(r"unix:(?://)?+(.+)", text):
+        return f"unix:{socket[1]}"
+    if text:
+        raise Invalid(f"{field} must be port:N or unix:PATH, not {quote(text)}")
+    return ""
+
+
+def _check_port(port: int, field: str) -> None:
+    if not 0 < port < 65536:
+        raise Invalid(f"{field} must be a port from 1 to 65535, not {port}")
+    if port in _AGENT_PORTS:
+        raise Invalid(f"{field} is {port}, where the pod's agent listens; choose another port")
+
+
+def _adapter(
+    adapter: shapes.BuiltInAdapter, containers: Sequence[shapes.Container], annotations: Settings
+) -> Adapter:
+    field, server_type = "spec.builtInAdapter", adapter.server_type
+    if server_type not in _BUILT_IN + _NOT_BUILT_IN:
+        raise Invalid(f"{field}.serverType must be mlserver or triton, not {quote(server_type)}")
+    server = next((each for each in containers if each.name == server_type), None)
+    if server is None:
+        raise Invalid(f"{field}.serverType is {server_type}, so a container must have that name")
+    env = Settings({variable.name: variable.value for variable in adapter.env}, f"{field}.env")
+    memory = env.size("CONTAINER_MEM_REQ_BYTES", _memory_bytes(server))
+    buffer = env.size("MEM_BUFFER_BYTES", adapter.mem_buffer_bytes)
+    if 0 < memory <= buffer:
+        raise Invalid(
+            f"{field}.memBufferBytes ({buffer}) leaves nothing for models out of the "
+            f"{memory} bytes that container {server_type} requests"
+        )
+    timeout_ms = env.number("LOADTIME_TIMEOUT", adapter.model_loading_timeout_millis)
+    return Adapter(
+        server_type=server_type,
+        management_port=env.count("RUNTIME_PORT", adapter.runtime_management_port) or 8001,
+        capacity_bytes=memory - buffer if memory else _DEFAULT_CAPACITY_BYTES,
+        load_timeout_s=timeout_ms / 1000 or 30.0,
+        max_loading=env.count("LOADING_CONCURRENCY", annotations.count(MAX_LOADING)) or 1,
+        model_concurrency=env.count(
+            "LIMIT_PER_MODEL_CONCURRENCY", annotations.count(MODEL_CONCURRENCY)
+        ),
+        default_size_bytes=env.size("DEFAULT_MODELSIZE") or 1_000_000,
+        size_multiplier=env.number("MODELSIZE_MULTIPLIER") or 1.25,
+    )
+
+
+def _memory_bytes(container: shapes.Container) -> int:
+    # Kubernetes too takes the limit for the request when only the limit is given.
+    for name in ("requests", "limits"):
+        if memory := getattr(container.resources, name).get("memory"):
+            field = f"spec.containers[{container.name}].resources.{name}.memory"
+            return parse_quantity(str(memory), field)
+    return 0

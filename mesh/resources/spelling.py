@@ -1,0 +1,74 @@
+"""Finds the fields and annotations that nothing reads, and guesses what was meant."""
+
+import difflib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec import inspect
+
+from mesh.resources import runtimes, services, specs
+from mesh.resources.shapes import SHAPES
+from mesh.resources.values import quote
+
+_MAX_FINDINGS = 20  # guessing is slow, and a manifest may hold thousands of unknown fields
+_ANNOTATIONS = (
+    *(specs.SIZE, specs.PINNED, specs.RELOAD, specs.REPLAY, specs.IDLE_SECONDS, specs.MAX_PODS),
+    *(services.DEPLOYMENT_MODE, services.SECRET_KEY, services.SCHEMA_PATH),
+    *(services.SERVING_RUNTIME, runtimes.MAX_LOADING, runtimes.MODEL_CONCURRENCY),
+)
+
+
+def likely(word: str, known: Iterable[str], cutoff: float = 0.75) -> str:
+    """The known word that `word` may be a slip for, or ""."""
+    by_lower = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(word[:100].lower(), by_lower, 1, cutoff)
+    return by_lower[close[0]] if close else ""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    guess = likely(word, known)
+    return f"; did you mean {guess}?" if guess else ""
+
+
+def unknown_fields(manifest: specs.Manifest) -> list[str]:
+    """Works on any manifest of a known kind, valid or not."""
+    found = _walk(manifest, _type_of(manifest["kind"]), "")
+    return list(itertools.islice(found, _MAX_FINDINGS))
+
+
+def unknown_annotations(keys: Iterable[str]) -> Iterator[str]:
+    by_name = {key.rpartition("/")[2]: key for key in _ANNOTATIONS}
+    for key in itertools.islice(keys, 5 * _MAX_FINDINGS):
+        group, _, name = key.rpartition("/")
+        if key in _ANNOTATIONS or (group and not likely(group, (specs.GROUP, specs.KSERVE))):
+            continue
+        # KServe has many annotations of its own, so only a near miss of one of ours is reported.
+        if guess := likely(name, by_name, 0.8):
+            yield f"unknown annotation {quote(key)}; did you mean {by_name[guess]}?"
+        elif group == specs.GROUP:
+            yield f"unknown annotation {quote(key)}"
+
+
+@functools.cache
+def _type_of(kind: str) -> inspect.Type:
+    return inspect.type_info(SHAPES[kind])
+
+
+def _walk(value: Any, shape: inspect.Type, path: str) -> Iterator[str]:
+    if isinstance(shape, inspect.UnionType):
+        for member in shape.types:
+            yield from _walk(value, member, path)
+    elif isinstance(shape, inspect.VarTupleType) and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _walk(item, shape.item_type, f"{path}[{index}]")
+    elif isinstance(shape, inspect.StructType) and isinstance(value, dict):
+        fields = {field.encode_name: field.type for field in shape.fields}
+        known = [*fields, *getattr(shape.cls, "others", "").split()]
+        for key, item in value.items():
+            field = f"{path}.{key}" if path else str(key)
+            if key in fields:
+                yield from _walk(item, fields[key], field)
+            elif key not in known:
+                yield f"unknown field {quote(field)}{did_you_mean(str(key), known)}"
