@@ -8,6 +8,7 @@ from mesh.errors import Code, MeshError
 _PLAIN = re.compile(r"[A-Za-z0-9-][A-Za-z0-9._-]{0,199}")
 _ESCAPED = re.compile(r"\.x[0-9a-f]{32}\Z")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
+_MAX_DEPTH = 64  # walking and removing a folder recurse
 
 
 def folder_name(model_id: str) -> str:
@@ -28,4 +29,6 @@ def inner_path(name: str) -> str:
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if ".." in parts or "\0" in name:
         raise MeshError(Code.INVALID_ARGUMENT, f"the path {name!r} leaves its folder")
+    if len(parts) > _MAX_DEPTH:
+        raise MeshError(Code.INVALID_ARGUMENT, f"a path is over {_MAX_DEPTH} folders deep")
     return "/".join(parts)

@@ -1,0 +1,220 @@
+"""Puts each model in `<models_dir>/<folder>/<last element of its path>`, and takes it away.
+
+A model appears there whole or not at all: it is put together in a hidden folder beside its
+place and renamed. A fetch that fails or is cancelled removes everything before it returns.
+"""
+
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import structlog
+from msgspec import Struct
+
+from mesh.errors import Code, MeshError
+from mesh.storage import archives, disk, trees
+from mesh.storage.cache import Cache, Download
+from mesh.storage.download import download, retrying
+from mesh.storage.local import LocalFiles
+from mesh.storage.names import folder_name
+from mesh.storage.remotes import Remotes
+from mesh.storage.request import Request, read_request
+from mesh.storage.settings import StorageSettings
+from mesh.storage.source import Listing, Source
+from mesh.storage.threads import Stop, in_thread
+
+log = structlog.get_logger()
+
+_STAGE = ".mesh-partial"
+
+
+class Fetched(Struct, frozen=True):
+    path: str
+    key: str  # for the model server: no storage fields, a local schema path, and the size
+    disk_bytes: int
+
+
+class Storage:
+    """The caller never has two calls under way for one id, and releases before fetching again."""
+
+    def __init__(self, settings: StorageSettings) -> None:
+        self._models_dir = settings.models_dir.absolute()
+        self._cache_dir = settings.cache_dir.absolute()
+        self._config_dir = settings.config_dir
+        self._local = LocalFiles(settings)
+        self._remotes = Remotes(settings.ambient_credentials)
+        self._cache = Cache(self._cache_dir, settings.cache_bytes)
+        self._downloads: dict[str, Download] = {}
+
+    async def fetch(self, model_id: str, path: str, key: str) -> Fetched:
+        folder, stop = self._models_dir / folder_name(model_id), Stop()
+        try:
+            result = await in_thread(lambda: self._begin(folder, path, key, stop), stop)
+            if isinstance(result, Fetched):
+                return result
+            with _pulling(), closing(await self._remotes.open(result.location)) as source:
+                fetched, self._downloads[model_id] = await retrying(
+                    Code.ABORTED, lambda: self._pull(source, result, folder)
+                )
+            return fetched
+        except BaseException:
+            await in_thread(lambda: _discard(folder))
+            raise
+
+    async def release(self, model_id: str) -> None:
+        try:
+            if downloaded := self._downloads.pop(model_id, None):
+                await self._cache.keep(downloaded)
+        finally:
+            await in_thread(lambda: _discard(self._models_dir / folder_name(model_id)))
+
+    async def reset(self) -> None:
+        """Removes the models and the cache that any process left here, and nothing else."""
+        self._downloads.clear()
+        self._cache.forget_all()
+        await in_thread(self._sweep)
+
+    async def close(self) -> None:
+        await self._remotes.close()
+
+    def _sweep(self) -> None:
+        try:
+            disk.make_parent(self._models_dir)
+            folders = [*self._models_dir.iterdir(), *self._cache_dir.glob(".*")]
+        except OSError as error:
+            raise MeshError(
+                Code.FAILED_PRECONDITION, f"cannot use {error.filename}: {error.strerror}"
+            ) from None
+        for folder in folders:
+            _discard(folder)
+
+    def _begin(self, folder: Path, path: str, key: str, stop: Stop) -> Fetched | Request:
+        """All that can be done without the network, which for a local model is everything."""
+        try:
+            request = read_request(path, key, self._config_dir)
+        except OSError as error:
+            raise MeshError(
+                Code.FAILED_PRECONDITION, f"cannot read {error.filename}: {error.strerror}"
+            ) from None
+        if request.location.type not in ("file", "pvc"):
+            return request
+        with _pulling():
+            return self._link(request, folder, stop)
+
+    def _link(self, request: Request, folder: Path, stop: Stop) -> Fetched:
+        found = self._local.find(request.location, request.path, stop)
+        name, packed = _model_name(request, found.is_file)
+        model, size_bytes, schema = folder / name, found.size_bytes, ""
+        disk.claim(folder)
+        if packed:
+            stage = folder / _STAGE
+            archives.unpack(Path(found.real_path), _last(request.path), stage, stop).rename(model)
+            disk.remove(stage)
+            size_bytes = trees.seal(model).size_bytes
+        else:
+            model.symlink_to(found.real_path)
+        if request.schema_path:
+            schema = str(folder / _schema_name(request, name))
+            Path(schema).symlink_to(
+                self._local.find(request.location, request.schema_path, stop).real_path
+            )
+        return Fetched(str(model), request.runtime_key(schema, size_bytes), size_bytes)
+
+    async def _pull(
+        self, source: Source, request: Request, folder: Path
+    ) -> tuple[Fetched, Download]:
+        address = _address(request)
+        listing = await _list(source, request.path, self._cache.listing(address))
+        name, packed = _model_name(request, is_file=not listing[0].name)
+        model, schema = folder / name, folder / _schema_name(request, name)
+        stage, stop = folder / _STAGE, Stop()
+
+        def prepare() -> None:
+            disk.claim(folder)
+            stage.mkdir()
+
+        await in_thread(prepare)
+        staged = stage / "cached"
+        if (tree := await self._cache.take(address, listing, staged)) is None:
+            staged = stage / "downloaded"
+            await download(source, listing, staged)
+            if packed:
+                staged = await in_thread(
+                    lambda: archives.unpack(staged, _last(request.path), stage / "unpacked", stop),
+                    stop,
+                )
+            tree = await in_thread(lambda: trees.seal(staged))
+        if request.schema_path:
+            await download(source, await _list(source, request.schema_path, ()), stage / "schema")
+
+        def publish() -> None:
+            if request.schema_path:
+                trees.seal((stage / "schema").rename(schema))
+            staged.rename(model)
+            disk.remove(stage)
+
+        await in_thread(publish)
+        key = request.runtime_key(str(schema) if request.schema_path else "", tree.size_bytes)
+        return Fetched(str(model), key, tree.size_bytes), Download(address, listing, tree, model)
+
+
+async def _list(source: Source, path: str, cached: Listing) -> Listing:
+    if listing := await retrying(Code.UNAVAILABLE, lambda: source.list(path, cached)):
+        return listing
+    raise MeshError(Code.NOT_FOUND, f"nothing is stored at {source.describe(path)}")
+
+
+def _address(request: Request) -> str:
+    described = json.dumps([request.location.values, request.path], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+def _model_name(request: Request, is_file: bool) -> tuple[str, bool]:
+    """The model's name in its folder, and whether it has to be unpacked."""
+    name = _last(request.path)
+    wanted = is_file and request.location.values.get("unpack") not in ("false", False)
+    unpacked = archives.unpacked_name(name) if wanted else None
+    return _usable(name if unpacked is None else unpacked) or "_model", unpacked is not None
+
+
+def _schema_name(request: Request, model_name: str) -> str:
+    names = (_usable(_last(request.schema_path)), "_schema.json", "__schema.json")
+    return next(name for name in names if name and name != model_name)
+
+
+def _last(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def _usable(name: str) -> str:
+    return "" if name in (".", "..", disk.MARKER, _STAGE) else name
+
+
+def _discard(folder: Path) -> None:
+    try:
+        disk.discard(folder)
+    except OSError as error:
+        log.warning("cannot remove a model's files", folder=str(folder), cause=str(error))
+
+
+@contextmanager
+def _pulling() -> Iterator[None]:
+    """Words every failure as ModelMesh does."""
+    prefix = "Failed to pull model from storage due to error: "
+    try:
+        yield
+    except MeshError as error:
+        raise MeshError(error.code, prefix + error.message) from None
+    except UnicodeError:
+        raise MeshError(Code.INVALID_ARGUMENT, prefix + "a name is not valid Unicode") from None
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = os.strerror(error.errno or errno.EIO)
+        raise MeshError(
+            Code.RESOURCE_EXHAUSTED if full else Code.FAILED_PRECONDITION,
+            f"{prefix}{cause}: {error.filename!r}" if error.filename else prefix + cause,
+        ) from None
