@@ -1,9 +1,12 @@
-"""Drives model servers: any that speaks `mmesh.ModelRuntime`, and MLServer and Triton as they are."""
+"""Drives model servers: any that speaks `mmesh.ModelRuntime`, and stock MLServer and Triton."""
 
 from pathlib import Path
 
+from mesh.adapters.mlserver import MLServerLayout
 from mesh.adapters.protocol import Loaded, LocalModel, ModelServer, ServerInfo, means_copy_lost
+from mesh.adapters.repository import RepositoryServer
 from mesh.adapters.runtime import RuntimeServer
+from mesh.adapters.triton import TritonLayout
 from mesh.errors import Code, MeshError
 from mesh.resources.specs import Adapter
 
@@ -14,4 +17,8 @@ def connect(adapter: Adapter | None, address: str, models_dir: Path) -> ModelSer
     """The server at "host:port" or "unix:PATH". Nothing is dialled until `start`."""
     if adapter is None:
         return RuntimeServer(address)
+    if adapter.server_type == "mlserver":
+        return RepositoryServer(adapter, address, MLServerLayout(models_dir.absolute()))
+    if adapter.server_type == "triton":
+        return RepositoryServer(adapter, address, TritonLayout(models_dir.absolute()))
     raise MeshError(Code.UNIMPLEMENTED, f"The {adapter.server_type} adapter is not built in")

@@ -1,4 +1,4 @@
-"""The management connection to a model server: waiting for it, calling it, and noticing its death."""
+"""The management connection to a model server: waits for it, calls it, and notices its death."""
 
 import asyncio
 import time
@@ -21,6 +21,13 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
 )
 _DOWN = (grpc.ChannelConnectivity.TRANSIENT_FAILURE, grpc.ChannelConnectivity.SHUTDOWN)
+
+
+class Unreachable(MeshError):
+    """The server gave no answer, as opposed to answering UNAVAILABLE."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(Code.UNAVAILABLE, f"The model server is unreachable: {why}")
 
 
 def poll_interval_s(waited_s: float) -> float:
@@ -58,7 +65,7 @@ class Link:
                         f"The server at {self._address} does not speak {self._service.full_name}:"
                         " check the runtime's endpoints and builtInAdapter",
                     ) from None
-                if error.code is not Code.UNAVAILABLE and error.message != said:
+                if not isinstance(error, Unreachable) and error.message != said:
                     said = error.message
                     log.warning("model server is not ready", address=self._address, error=said)
                 # gRPC waits at least 100 ms before it redials, but a new channel dials at once.
@@ -72,7 +79,7 @@ class Link:
     async def call(self, method: str, request: object, timeout_s: float | None = None) -> Any:
         channel = self._channel
         if channel is None or (self._watch is not None and self._watch.done()):
-            raise self._gone("it is not connected")
+            raise Unreachable("it is not connected")
         try:
             return await getattr(self._stub, method)(request, timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
@@ -80,14 +87,14 @@ class Link:
             # A connection that breaks under a call is reported under any of these codes.
             vague = code in (Code.UNAVAILABLE, Code.UNKNOWN, Code.INTERNAL)
             if code is Code.CANCELLED or (vague and not self._is_connected(channel)):
-                raise self._gone(details) from None
+                raise Unreachable(details) from None
             raise MeshError(code, details) from None
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task is not None and task.cancelling():
                 raise
             # Closing a channel cancels its calls, though nobody cancelled the caller.
-            raise self._gone("the connection was closed") from None
+            raise Unreachable("the connection was closed") from None
 
     async def close(self) -> None:
         channel, watch = self._channel, self._watch
@@ -100,11 +107,8 @@ class Link:
     def _is_connected(self, channel: grpc.aio.Channel) -> bool:
         return channel is self._channel and channel.get_state() is grpc.ChannelConnectivity.READY
 
-    def _gone(self, why: str) -> MeshError:
-        return MeshError(Code.UNAVAILABLE, f"The model server is unreachable: {why}")
-
 
 async def _until_refused(channel: grpc.aio.Channel) -> None:
-    """Redials whenever the connection drops: servers also close connections that are old or idle."""
+    """Redials whenever the connection drops: live servers close old and idle connections too."""
     while (state := channel.get_state(try_to_connect=True)) not in _DOWN:
         await channel.wait_for_state_change(state)
