@@ -1,0 +1,95 @@
+"""Flags that are also `MESH_*` variables, and the flags that every client command takes."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        # For a Service named mesh-metrics, Kubernetes sets MESH_METRICS_PORT=tcp://10.0.0.1:2112.
+        return None if value and _SERVICE_LINK.match(value) else value
+
+
+def option(*names: str, **settings: Any) -> Callable[[F], F]:
+    """`click.option`, where --foo-bar is also MESH_FOO_BAR, and the help says so."""
+    flag = next(name for name in names if name.startswith("--")).partition("/")[0]
+    settings.setdefault("envvar", "MESH" + flag[1:].replace("-", "_").upper())
+    settings.setdefault("show_default", True)
+    settings.setdefault("show_envvar", True)
+    return click.option(*names, cls=_Option, **settings)
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """Seconds, from 90, 90s, 1m30s or 500ms."""
+
+    name = "duration"
+    _PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h|$)")
+    _WEEK_S = 7 * 86400.0
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        text = str(value).removeprefix("-")
+        if not text or self._PART.sub("", text):
+            self.fail(f"{value!r} is not a duration such as 30s or 5m", param, ctx)
+        if text != str(value):
+            return self._WEEK_S  # as in kubectl
+        units = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600}
+        parts = self._PART.findall(text)
+        return min(self._WEEK_S, sum(float(count) * units[unit] for count, unit in parts))
+
+
+_SERVER_OPTIONS = [
+    option("--address", default="127.0.0.1:8033", metavar="HOST:PORT", help="The gRPC address."),
+    option("--token-file", type=_FILE, help="Holds a bearer token. Or set MESH_TOKEN to one."),
+    option("--ca", type=_FILE, help="Use TLS, and trust this authority."),
+    option("--cert", type=_FILE, help="A client certificate, for mutual TLS."),
+    option("--key", type=_FILE, help="The client certificate's key."),
+    option("--server-name", metavar="NAME", help="Use TLS, and expect this name."),
+]
+
+
+def server_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that say how to reach a server, and passes them as `Client`'s arguments."""
+
+    @functools.wraps(command)
+    def run(*, address: str, token_file: Path | None, **values: Any) -> None:
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # our own message has the cause
+        from mesh.client import TLS
+
+        tls = {name: values.pop(name) or "" for name in TLS.__struct_fields__}
+        token = os.environ.get("MESH_TOKEN", "")
+        if token_file:
+            token = token_file.read_text("utf-8-sig", errors="replace")
+        server = {
+            "address": address,
+            "token": token.strip(),
+            "tls": TLS(**tls) if any(tls.values()) else None,
+        }
+        command(server, **values)
+
+    return functools.reduce(lambda inner, add: add(inner), reversed(_SERVER_OPTIONS), run)
+
+
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the same flags, and passes a `Client` as the first argument."""
+
+    @server_options
+    @functools.wraps(command)
+    def run(server: dict[str, Any], **values: Any) -> None:
+        from mesh.client import Client
+
+        with Client(**server) as client:
+            command(client, **values)
+
+    return run

@@ -1,0 +1,24 @@
+"""The public Python API: a typed client of the registry. See docs/client.md.
+
+Only the names below are public. They can be imported beside tritonclient, kserve and mlserver.
+"""
+
+from mesh.client.aio import AsyncClient
+from mesh.client.blocking import Client
+from mesh.client.connection import TLS
+from mesh.client.messages import Applied, Change, Copy, Description, Event, Restored
+from mesh.errors import Code, MeshError
+
+__all__ = [
+    "TLS",
+    "Applied",
+    "AsyncClient",
+    "Change",
+    "Client",
+    "Code",
+    "Copy",
+    "Description",
+    "Event",
+    "MeshError",
+    "Restored",
+]
