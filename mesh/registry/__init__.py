@@ -1,0 +1,1 @@
+"""What the roles share in order to read and write the store: mirror, transactions and leases."""

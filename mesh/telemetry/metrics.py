@@ -1,0 +1,125 @@
+"""Metrics that cost little on the request path, exposed through prometheus_client.
+
+Its own instruments take a lock per update and add `_total` to counters, which ModelMesh's
+dashboards do not expect. These are updated only from the event loop and keep the name given.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+from prometheus_client import REGISTRY
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+MILLISECONDS = (0.5, 1, 2, 5, 10, 20, 50, 75, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 6e4, 12e4, 3e5)
+MESSAGE_BYTES = tuple(128 * 4**n for n in range(8))
+
+# Callers choose method and model names, so series beyond the cap share the label "_other".
+MAX_SERIES = 500
+
+Labels = tuple[str, ...]
+Snapshot = dict[str, list[tuple[Labels, list[float]]]]
+
+
+class _Family(Collector):
+    def __init__(self, name: str, meaning: str, labels: Labels = (), width: int = 1) -> None:
+        self.name, self.meaning, self.labels, self._width = name, meaning, labels, width
+        self.series: dict[Labels, list[float]] = {}
+        _families.append(self)
+        REGISTRY.register(self)
+
+    def describe(self) -> Iterable[Metric]:
+        return []
+
+    def _start(self, labels: Labels) -> list[float]:
+        if len(self.series) >= MAX_SERIES:
+            labels = ("_other", *labels[1:])
+        return self.series.setdefault(labels, [0.0] * self._width)
+
+    def current(self) -> dict[Labels, list[float]]:
+        return self.series
+
+    def _merged(self) -> dict[Labels, list[float]]:
+        merged = dict(self.current())
+        for snapshot in from_workers.values():
+            for labels, values in snapshot.get(self.name, ()):
+                mine = merged.get(labels, [0.0] * self._width)
+                merged[labels] = [a + b for a, b in zip(mine, values, strict=True)]
+        return merged
+
+    def _plain(self, name: str, kind: str) -> Iterable[Metric]:
+        family = Metric(name, self.meaning, kind)
+        for labels, (value,) in self._merged().items():
+            family.add_sample(self.name, dict(zip(self.labels, labels, strict=True)), value)
+        return [family]
+
+
+class Counter(_Family):
+    def __init__(self, name: str, meaning: str, labels: Labels = ()) -> None:
+        super().__init__(name, meaning, labels)
+        if not labels:
+            self._start(())
+
+    def inc(self, labels: Labels = ()) -> None:
+        (self.series.get(labels) or self._start(labels))[0] += 1
+
+    def collect(self) -> Iterable[Metric]:
+        stem = self.name.removesuffix("_total")
+        return self._plain(stem, "unknown" if stem == self.name else "counter")
+
+
+class Gauge(_Family):
+    """Read when scraped, from whoever is reporting it at the time."""
+
+    def __init__(self, name: str, meaning: str, labels: Labels = ()) -> None:
+        super().__init__(name, meaning, labels)
+        self._readers: dict[Labels, Callable[[], float]] = {}
+
+    @contextmanager
+    def reading(self, read: Callable[[], float], labels: Labels = ()) -> Iterator[None]:
+        self._readers[labels] = read
+        try:
+            yield
+        finally:
+            self._readers.pop(labels, None)
+
+    def current(self) -> dict[Labels, list[float]]:
+        return {labels: [read()] for labels, read in self._readers.items()}
+
+    def collect(self) -> Iterable[Metric]:
+        return self._plain(self.name, "gauge")
+
+
+class Histogram(_Family):
+    def __init__(
+        self, name: str, meaning: str, bounds: Sequence[float] = MILLISECONDS, labels: Labels = ()
+    ) -> None:
+        # A count for each bound, one for infinity, then the sum.
+        super().__init__(name, meaning, labels, width=len(bounds) + 2)
+        self._bounds = [float(bound) for bound in bounds]
+        if not labels:
+            self._start(())
+
+    def observe(self, value: float, labels: Labels = ()) -> None:
+        counts = self.series.get(labels) or self._start(labels)
+        counts[bisect_left(self._bounds, value)] += 1
+        counts[-1] += value
+
+    def collect(self) -> Iterable[Metric]:
+        family = HistogramMetricFamily(self.name, self.meaning, labels=self.labels)
+        edges = [*map(str, self._bounds), "+Inf"]
+        for labels, (*counts, total) in self._merged().items():
+            family.add_metric(labels, list(zip(edges, accumulate(counts), strict=True)), total)
+        return [family]
+
+
+_families: list[_Family] = []
+
+# The latest snapshot from each gateway worker process, added to our own figures at a scrape.
+from_workers: dict[int, Snapshot] = {}
+
+
+def snapshot() -> Snapshot:
+    return {family.name: list(family.current().items()) for family in _families}
