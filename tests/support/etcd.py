@@ -1,0 +1,278 @@
+"""Real etcd for tests: one server, in a container where possible, or a cluster of processes.
+
+MESH_TEST_ETCD=container or MESH_TEST_ETCD=binary forces the way a single server is run.
+"""
+
+import fcntl
+import functools
+import hashlib
+import io
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tarfile
+import tempfile
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
+
+import docker
+
+from tests.support import wait_for
+
+OFFICIAL_IMAGE = "gcr.io/etcd-development/etcd:v3.5.21"
+IN_IMAGE = "/usr/local/bin/etcd"
+# With nobody to wait for, a short election only makes starts quick and 1 s leases possible.
+ALONE = ("--heartbeat-interval=20", "--election-timeout=200")
+
+
+class _Server:
+    def url(self, prefix="/mesh"):
+        return f"{self.scheme}://{self.endpoint}/{prefix.lstrip('/')}"
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+class EtcdProcess(_Server):
+    """The local etcd binary. It keeps its ports and data from one start to the next."""
+
+    def __init__(self, *flags, tls=False):
+        self.flags = list(flags)
+        self.scheme = "etcds" if tls else "etcd"
+        self.endpoint = f"127.0.0.1:{_port()}"
+        self.peer_url = f"http://127.0.0.1:{_port()}"
+        self._client_url = f"{'https' if tls else 'http'}://{self.endpoint}"
+        self._health_port = _port()
+        self._folder = Path(tempfile.mkdtemp(prefix="mesh-etcd-"))
+        self._process = None
+
+    def start(self, wait=True):
+        command = [
+            _binary(),
+            f"--data-dir={self._folder / 'data'}",
+            f"--listen-client-urls={self._client_url}",
+            f"--advertise-client-urls={self._client_url}",
+            f"--listen-peer-urls={self.peer_url}",
+            f"--initial-advertise-peer-urls={self.peer_url}",
+            f"--initial-cluster=default={self.peer_url}",
+            f"--listen-metrics-urls=http://127.0.0.1:{self._health_port}",
+            *self.flags,
+        ]
+        with (self._folder / "log").open("w") as log:
+            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+        if wait:
+            wait_for(self.healthy)
+
+    def healthy(self):
+        assert self._process.poll() is None, (self._folder / "log").read_text()[-2000:]
+        return _healthy(self._health_port)
+
+    def is_leader(self):
+        return b"\netcd_server_is_leader 1" in _fetch(self._health_port, "/metrics")
+
+    def kill(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    stop = kill
+
+    def pause(self):
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitpid(self._process.pid, os.WUNTRACED)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def wipe(self):
+        """Stops the server, so that it starts next with no data."""
+        self.kill()
+        shutil.rmtree(self._folder / "data")
+
+    def close(self):
+        self.kill()
+        shutil.rmtree(self._folder)
+
+
+class EtcdContainer(_Server):
+    """The same controls over a container."""
+
+    scheme = "etcd"
+
+    def __init__(self, *flags):
+        self._flags = flags
+        self._port = _port()
+        self.endpoint = f"127.0.0.1:{self._port}"
+        self._container = None
+
+    def start(self):
+        if self._container:
+            self._wrapped().start()
+        else:
+            self._create()
+        wait_for(lambda: _healthy(self._port))
+
+    def _create(self):
+        from testcontainers.core.config import testcontainers_config
+        from testcontainers.core.container import DockerContainer
+
+        testcontainers_config.ryuk_disabled = True  # it is one more image to pull
+        command = [
+            IN_IMAGE,
+            "--data-dir=/data",
+            "--listen-client-urls=http://0.0.0.0:2379",
+            "--advertise-client-urls=http://127.0.0.1:2379",
+            *self._flags,
+        ]
+        self._container = DockerContainer(_image(), command=command)
+        self._container.ports["2379/tcp"] = ("127.0.0.1", self._port)
+        self._container.start()
+
+    def _wrapped(self):
+        return self._container.get_wrapped_container()
+
+    def stop(self):
+        self._wrapped().stop(timeout=0)
+
+    kill = stop
+
+    def pause(self):
+        self._wrapped().pause()
+
+    def resume(self):
+        self._wrapped().unpause()
+
+    def close(self):
+        if self._container:
+            self._container.stop()
+            self._container = None
+
+    wipe = close
+
+
+def Etcd(*flags):
+    """One etcd, as a context manager. It can stop, start, pause, resume and be wiped."""
+    way = os.environ.get("MESH_TEST_ETCD") or ("container" if _has_docker() else "binary")
+    assert way in ("container", "binary"), "MESH_TEST_ETCD must be container or binary"
+    return (EtcdContainer if way == "container" else EtcdProcess)(*ALONE, *flags)
+
+
+class EtcdCluster(_Server):
+    """Three local processes, as a context manager."""
+
+    scheme = "etcd"
+
+    def __init__(self, *flags):
+        self.members = [EtcdProcess(f"--name=m{i}", *flags) for i in range(3)]
+        self.endpoint = ",".join(member.endpoint for member in self.members)
+        peers = ",".join(f"m{i}={member.peer_url}" for i, member in enumerate(self.members))
+        for member in self.members:
+            member.flags.append(f"--initial-cluster={peers}")
+
+    def start(self):
+        for member in self.members:
+            member.start(wait=False)
+        wait_for(self.healthy)
+
+    def healthy(self):
+        return all(member.healthy() for member in self.members)
+
+    def close(self):
+        with ExitStack() as stack:
+            for member in self.members:
+                stack.callback(member.close)
+
+
+_taken = set()
+
+
+def _port():
+    """A free port below the ephemeral range, so no client takes it while etcd is stopped."""
+    while True:
+        port = random.SystemRandom().randrange(12000, 30000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        if port not in _taken:
+            _taken.add(port)
+            return port
+
+
+def _fetch(port, path):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"http://127.0.0.1:{port}{path}", timeout=2) as response:
+            return response.read()
+    except OSError:
+        return b""
+
+
+def _healthy(port):
+    return b'"true"' in _fetch(port, "/health")
+
+
+def _binary():
+    found = shutil.which("etcd")
+    assert found, "etcd is missing: run `apt-get install etcd-server` or `brew install etcd`"
+    return found
+
+
+@functools.cache
+def _has_docker():
+    try:
+        docker.from_env().close()
+    except docker.errors.DockerException:
+        return False
+    return True
+
+
+@functools.cache
+def _image():
+    """An image that is already here, else the official one, else one made from the binary."""
+    client = docker.from_env()
+    local = None
+    if binary := shutil.which("etcd"):
+        local = f"mesh-test-etcd:{hashlib.sha256(Path(binary).read_bytes()).hexdigest()[:12]}"
+    # One worker tries the pull and builds. The others, and later runs, find its image.
+    with Path(tempfile.gettempdir(), f"mesh-test-etcd-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for image in OFFICIAL_IMAGE, local:
+            if image and client.images.list(image):
+                return image
+        try:
+            client.images.pull(OFFICIAL_IMAGE)
+        except docker.errors.DockerException:
+            client.images.build(fileobj=_context(), custom_context=True, tag=local, rm=True)
+            return local
+        return OFFICIAL_IMAGE
+
+
+def _context():
+    binary = _binary()
+    libraries = subprocess.run(["ldd", binary], capture_output=True, text=True).stdout
+    dockerfile = b"FROM scratch\nCOPY root /\n"
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w", dereference=True) as tar:
+        tar.add(binary, f"root{IN_IMAGE}")
+        for library in re.findall(r"(/\S+) \(0x", libraries):
+            tar.add(library, f"root{library}")
+        entry = tarfile.TarInfo("Dockerfile")
+        entry.size = len(dockerfile)
+        tar.addfile(entry, io.BytesIO(dockerfile))
+    context.seek(0)
+    return context
