@@ -1,10 +1,11 @@
 """Printing. Names and messages come from users, so nothing in them may steer the terminal."""
 
 import json
+import threading
 import time
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import click
 
@@ -90,3 +91,34 @@ def age(since: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds // length}{unit}"
     return f"{seconds}s"
+
+
+class Progress:
+    """Tells standard error each reason for a wait, and repeats it while a long one lasts."""
+
+    _REPEAT_S = 10
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._reason = "no answer yet"
+        self._start = time.monotonic()
+        self._over = threading.Event()
+        self._reminder = threading.Thread(target=self._remind, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._reminder.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        self._reminder.join()
+
+    def __call__(self, reason: str) -> None:
+        self._reason = reason
+        click.echo(
+            visible(f"{self._label} ({time.monotonic() - self._start:.0f}s): {reason}"), err=True
+        )
+
+    def _remind(self) -> None:
+        while not self._over.wait(self._REPEAT_S):
+            self(self._reason)

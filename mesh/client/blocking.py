@@ -193,7 +193,7 @@ class Client:
             if progress and why != last:
                 progress(why)
             last = why
-        message = f"timed out after {timeout_s:g} s waiting for {kind} {name!r}: {last}"
+        message = f"timed out waiting for {kind} {name!r}: {last}"
         raise MeshError(Code.DEADLINE_EXCEEDED, message)
 
     def _versions(self, kind: str, name: str, deadline: float) -> Iterator[Object | None]:

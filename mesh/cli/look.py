@@ -1,0 +1,209 @@
+"""The commands that only read: get, describe, events and wait."""
+
+import itertools
+import re
+import time
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import click
+import msgspec
+
+from mesh.cli import targets
+from mesh.cli.columns import columns, dig
+from mesh.cli.options import Duration, option, with_client
+from mesh.cli.targets import Target
+from mesh.cli.terminal import Progress, Table, age, as_json, as_yaml, say, size
+from mesh.client import Client, Description, Event
+from mesh.client.messages import Object
+from mesh.client.readiness import condition
+
+_EVENT_HEADINGS = ("TIME", "REASON", "MODEL", "POD", "MESSAGE")
+
+
+@click.command(epilog=targets.KINDS_HELP + " So do KIND,KIND and all.")
+@click.argument("words", nargs=-1, metavar="KIND [NAME...]")
+@option(
+    "-o", "--output", type=click.Choice(["json", "yaml", "name", "wide"]), help="Not a plain table."
+)
+@option("-w", "--watch", is_flag=True, help="Then print each change.")
+@with_client
+def get(client: Client, words: tuple[str, ...], output: str | None, watch: bool) -> None:
+    """List objects, or print them with their status as JSON or YAML."""
+    named = targets.named(words)
+    kinds = list({each.kind: 0 for each in named}) or targets.kinds_of(words[0])
+    if watch:
+        if len(kinds) > 1 or len(named) > 1:
+            raise click.UsageError("--watch takes one kind, and at most one name")
+        _watch(client, kinds[0], named[0].name if named else "", output)
+        return
+    objects = [client.get(*each) for each in named] or [
+        obj for kind in kinds for obj in client.list(kind)
+    ]
+    if output in ("json", "yaml"):
+        whole = {"apiVersion": "v1", "kind": "List", "items": objects}
+        click.echo(
+            (as_json if output == "json" else as_yaml)(objects[0] if len(named) == 1 else whole)
+        )
+    elif not objects:
+        click.echo(f"No {' or '.join(kinds)} exists.", err=True)
+    else:
+        for index, (kind, group) in enumerate(itertools.groupby(objects, lambda obj: obj["kind"])):
+            if index and output != "name":
+                click.echo()
+            _Printer(kind, output, qualify=len(kinds) > 1).print(group)
+
+
+class _Printer:
+    """Prints objects of one kind as they come, leaving out rows that would say nothing new."""
+
+    def __init__(self, kind: str, output: str | None, qualify: bool = False) -> None:
+        self._output = output
+        self._columns = columns(kind, wide=output == "wide")
+        if qualify:
+            self._columns["NAME"] = Target.of
+        self._table = Table(self._columns)
+        self._shown: dict[Target, dict[str, object]] = {}
+
+    def print(self, objects: Iterable[Object]) -> None:
+        rows = []
+        for obj in objects:
+            if self._output == "json":
+                click.echo(as_json(obj))
+            elif self._output == "yaml":
+                click.echo(f"---\n{as_yaml(obj)}")
+            elif self._output == "name":
+                say(str(Target.of(obj)))
+            else:
+                row = {heading: column(obj) for heading, column in self._columns.items()}
+                if self._shown.get(Target.of(obj)) != (ageless := row | {"AGE": ""}):
+                    self._shown[Target.of(obj)] = ageless
+                    rows.append(list(row.values()))
+        if rows:
+            self._table.print(rows)
+
+    def deleted(self, target: Target) -> None:
+        self._shown.pop(target, None)
+        gone = {"type": "Ready", "status": "False", "reason": "Deleted", "message": ""}
+        metadata = {"name": target.name}
+        self.print([{"kind": target.kind, "metadata": metadata, "status": {"conditions": [gone]}}])
+
+
+def _watch(client: Client, kind: str, name: str, output: str | None) -> None:
+    printer, changes = _Printer(kind, output), client.watch(kind, name=name)
+    present = itertools.takewhile(lambda change: change.type != "synced", changes)
+    printer.print(change.object for change in present if change.object)
+    for change in changes:
+        if change.object:
+            printer.print([change.object])
+        elif change.type == "deleted":
+            printer.deleted(Target(kind, change.name))
+
+
+@click.command(epilog=targets.KINDS_HELP)
+@click.argument("words", nargs=-1, metavar="KIND [NAME...]")
+@with_client
+def describe(client: Client, words: tuple[str, ...]) -> None:
+    """Show an object's state, copies and history, and what to do if it is not serving."""
+    chosen = targets.chosen(client, words, (), every=not targets.named(words))
+    if not chosen:
+        click.echo(f"No {' or '.join(targets.kinds_of(words[0]))} exists.", err=True)
+    for index, target in enumerate(chosen):
+        if index:
+            click.echo("\n")
+        _describe(client.describe(*target))
+
+
+def _describe(description: Description) -> None:
+    obj = description.object
+    ready = condition(obj)
+    verdict = ", ".join(filter(None, (ready.get("status"), ready.get("reason"))))
+    for label, value in {
+        "Name": obj["metadata"]["name"],
+        "Kind": obj["kind"],
+        "Created": dig(obj, "metadata.creationTimestamp"),
+        "Manager": ",".join(each["manager"] for each in dig(obj, "metadata.managedFields", [])),
+        "Ready": verdict,
+        "Message": ready.get("message"),
+    }.items():
+        if value:
+            say(f"{label + ':':9}{value}")
+    if description.advice:
+        click.echo("\nWhat to do:")
+        for advice in description.advice:
+            say(f"  {advice}")
+    sections = {
+        "Labels": dig(obj, "metadata.labels"),
+        "Annotations": dig(obj, "metadata.annotations"),
+        "Spec": obj.get("spec"),
+        "Status": {key: value for key, value in obj["status"].items() if key != "conditions"},
+    }
+    for heading, value in sections.items():
+        if value:
+            click.echo(f"\n{as_yaml({heading: value})}")
+    copies = [
+        (c.model, c.pod, c.state, size(c.size_bytes), age(c.since) if c.since else "", c.message)
+        for c in description.copies
+    ]
+    _section("Copies", ("MODEL", "POD", "STATE", "SIZE", "AGE", "MESSAGE"), copies)
+    _section("Events", _EVENT_HEADINGS, list(map(_event_row, description.events)))
+
+
+def _section(heading: str, headings: Iterable[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        click.echo(f"\n{heading}:")
+        Table(headings, indent="  ").print(rows)
+
+
+def _event_row(event: Event) -> Sequence[object]:
+    when = f"{datetime.fromtimestamp(event.time):%Y-%m-%d %H:%M:%S}"
+    return when, event.reason, event.model, event.pod, event.message
+
+
+@click.command()
+@click.argument("name", default="")
+@option("-o", "--output", type=click.Choice(["json"]), help="One JSON object a line.")
+@option("-w", "--watch", is_flag=True, help="Then print each new event.")
+@with_client
+def events(client: Client, name: str, output: str | None, watch: bool) -> None:
+    """Show what was loaded, evicted, moved or failed: for a service, a model, a pod, or all."""
+    table = Table(_EVENT_HEADINGS)
+    found = client.events(name, follow=watch)
+    for batch in ([event] for event in found) if watch else [list(found)]:
+        if not batch:
+            click.echo("No events.", err=True)
+        elif output:
+            click.echo("\n".join(as_json(msgspec.to_builtins(event), None) for event in batch))
+        else:
+            table.print(map(_event_row, batch))
+
+
+@click.command(epilog=targets.KINDS_HELP)
+@click.argument("words", nargs=-1, metavar="KIND NAME...")
+@option("--for", "goal", default="condition=Ready", help="delete, or condition=NAME[=False].")
+@option("--timeout", "timeout_s", type=Duration(), default="30s", help="For all objects together.")
+@targets.filename_option
+@targets.all_option
+@with_client
+def wait(
+    client: Client,
+    words: tuple[str, ...],
+    goal: str,
+    timeout_s: float,
+    filenames: tuple[str, ...],
+    every: bool,
+) -> None:
+    """Wait until objects are ready, or gone. A service is ready once its latest spec serves."""
+    wanted = re.fullmatch(r"delete|condition=(\w+)(?:=(true|false))?", goal, re.IGNORECASE)
+    if not wanted:
+        raise click.UsageError(f"--for must be delete or condition=NAME[=False], not {goal!r}")
+    deadline = time.monotonic() + timeout_s
+    for target in targets.chosen(client, words, filenames, every):
+        left_s = max(0, deadline - time.monotonic())
+        with Progress(f"waiting for {target}") as progress:
+            if wanted[1]:
+                status = (wanted[2] or "").lower() != "false"
+                client.wait(*target, left_s, condition=wanted[1], status=status, progress=progress)
+            else:
+                client.wait_deleted(*target, left_s, progress=progress)
+        say(f"{target} {'condition met' if wanted[1] else 'is gone'}")
