@@ -1,0 +1,105 @@
+"""`mesh runtime`: the built-in model server."""
+
+import os
+import re
+import sys
+from typing import Any, Literal
+
+import click
+
+from mesh.cli.options import option
+from mesh.errors import MeshError
+
+# An agent writes the model's id into a request that may already be at the limit.
+_SLACK_BYTES = 64 << 10
+
+
+def _address(endpoint: str) -> str:
+    if re.fullmatch(r"unix:.+", endpoint):
+        return endpoint
+    if (port := re.fullmatch(r"port:([0-9]{1,5})", endpoint)) and int(port[1]) < 65536:
+        return f"127.0.0.1:{port[1]}"
+    raise ValueError(f"{endpoint!r} is neither port:N nor unix:PATH")
+
+
+def _quantity(text: Any) -> int:
+    from mesh.resources import parse_quantity
+
+    try:
+        size = parse_quantity(str(text))
+    except MeshError as error:
+        raise ValueError(error.message) from None
+    if size <= 0:
+        raise ValueError("the size must be more than 0")
+    return size
+
+
+@click.command()
+@option(
+    "--runtime-endpoint",
+    "address",
+    type=_address,
+    default="port:8085",
+    metavar="port:N|unix:PATH",
+    help="Where the agent finds this server. A port is on loopback only.",
+)
+@option(
+    "--capacity",
+    type=_quantity,
+    metavar="QUANTITY",
+    help="Memory for models, such as 2Gi. By default most of the container's limit, "
+    "or a quarter of the machine's memory.",
+)
+@option(
+    "--max-message-bytes",
+    type=click.IntRange(1, 2**31 - 1 - _SLACK_BYTES),
+    default=16 << 20,
+    metavar="N",
+    help="The largest request or response.",
+)
+@option(
+    "--transport",
+    type=click.Choice(["relay", "grpcio"]),
+    default="relay",
+    help="The gRPC implementation.",
+)
+@option("--metrics-port", type=click.IntRange(0, 65535), metavar="N", help="Serve /metrics here.")
+@option("--host", default="127.0.0.1", help="The address that the metrics port binds.")
+@option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+@option("--log-format", type=click.Choice(["text", "json"]), default="text")
+def runtime(
+    address: str,
+    capacity: int | None,
+    max_message_bytes: int,
+    transport: Literal["relay", "grpcio"],
+    metrics_port: int | None,
+    host: str,
+    log_level: str,
+    log_format: str,
+) -> None:
+    """Run the built-in model server.
+
+    It serves scikit-learn, XGBoost, LightGBM, ONNX and custom Python models for one agent.
+    """
+    # Before numpy loads. Otherwise every worker thread would bring a pool of its own.
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+
+    import uvloop
+
+    from mesh.runtime.server import serve
+    from mesh.telemetry import configure_logging
+    from mesh.transport import Transport
+
+    configure_logging(log_level, log_format)
+    carrier = Transport(transport, max_message_bytes + _SLACK_BYTES)
+    metrics = None if metrics_port is None else (host, metrics_port)
+    uvloop.run(serve(carrier, address, capacity, metrics))
+    # An ordinary exit would wait for every thread, and a model may never return.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

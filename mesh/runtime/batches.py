@@ -1,0 +1,109 @@
+"""Runs calls to one model together, and gives each the answer that it would have had alone.
+
+This is the part of inference that happens on a worker thread.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from mesh.errors import Code, MeshError
+from mesh.proto.inference_pb2 import ModelInferRequest
+from mesh.runtime.arrays import as_tensor, decode, encode
+from mesh.runtime.model import Array, Model, Query, reason, unknown
+from mesh.transport.calls import Status
+
+
+class Job(Protocol):
+    request: ModelInferRequest
+    over: bool  # set by the event loop, at any moment
+    result: bytes | Status
+
+
+Member = tuple[Job, Query]
+
+
+def run(model: Model, jobs: Sequence[Job]) -> None:
+    """Sets the result of every job that is still wanted. Never raises."""
+    groups: dict[Hashable, list[Member]] = defaultdict(list)
+    for job in jobs:
+        try:
+            query = decode(job.request, model)
+        except Exception as error:
+            job.result = _failure(error)
+        else:
+            likeness = _likeness(query) if len(jobs) > 1 else None
+            groups[likeness or id(job)].append((job, query))
+    for members in groups.values():
+        _answer(model, members)
+
+
+def _likeness(query: Query) -> Hashable:
+    """Equal for queries whose rows can be joined, and None for one that has no rows to join."""
+    rows = None
+    key: list[Hashable] = [query.outputs, repr(query.parameters)]
+    for name, array in query.inputs.items():
+        shape = array.shape
+        if not shape or not shape[0] or rows not in (None, shape[0]):
+            return None
+        rows = shape[0]
+        key.append((name, array.dtype, shape[1:]))
+    return rows and tuple(key)
+
+
+def _answer(model: Model, members: list[Member]) -> None:
+    members = [member for member in members if not member[0].over]
+    if not members:
+        return
+    try:
+        if len(members) > 1:
+            _answer_together(model, members)
+        else:
+            [(job, query)] = members
+            outputs = _predict(model, query)
+            job.result = encode(job.request, outputs, _only_raw(outputs))
+        return
+    except BaseException as error:  # a model's sys.exit() too
+        if len(members) == 1:
+            members[0][0].result = _failure(error)
+            return
+    # Halving finds the request at fault in a few runs, and the others still share theirs.
+    half = len(members) // 2
+    _answer(model, members[:half])
+    _answer(model, members[half:])
+
+
+def _answer_together(model: Model, members: list[Member]) -> None:
+    first = members[0][1]
+    columns = {name: [query.inputs[name] for _, query in members] for name in first.inputs}
+    ends = np.cumsum([0, *map(len, next(iter(columns.values())))]).tolist()
+    joined = {name: np.concatenate(arrays) for name, arrays in columns.items()}
+    outputs = _predict(model, Query(joined, first.outputs, first.parameters))
+    if any(array.shape[:1] != (ends[-1],) for array in outputs.values()):
+        raise ValueError("the outputs do not have a row for each row of input")
+    raw = _only_raw(outputs)
+    for (job, _), (start, end) in zip(members, pairwise(ends), strict=True):
+        rows = {name: array[start:end] for name, array in outputs.items()}
+        job.result = encode(job.request, rows, raw)
+
+
+def _predict(model: Model, query: Query) -> dict[str, Array]:
+    outputs = model.predict(query)
+    for name in query.outputs:
+        if name not in outputs:
+            raise unknown("output", name, outputs)
+    return {name: as_tensor(name, outputs[name]) for name in query.outputs or outputs}
+
+
+def _only_raw(outputs: dict[str, Array]) -> bool:
+    return any(array.dtype == np.float16 for array in outputs.values())
+
+
+def _failure(error: BaseException) -> Status:
+    if isinstance(error, MeshError):
+        return Status(error.code, reason(error))
+    code = Code.INVALID_ARGUMENT if isinstance(error, ValueError) else Code.INTERNAL
+    return Status(code, reason(error))
