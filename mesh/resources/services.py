@@ -132,7 +132,7 @@ def _as_predictor(
         model_type=model_format,
         storage=_storage(model, field, annotations),
         runtime=shapes.RuntimeName(runtime) if runtime else None,
-        protocol_version=model.protocol_version,
+        protocol_version=model.protocol_version or None,
     )
 
 

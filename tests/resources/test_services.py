@@ -50,6 +50,7 @@ def test_only_a_reload_changes_the_id_of_the_same_model():
     plain = parse(service(model())).model_id
     tuned = model() | {"minReplicas": 2, "maxReplicas": 3, "canaryTrafficPercent": 10}
     assert parse(service(tuned, {SIZE: "1Mi", PINNED: "true", RELOAD: ""})).model_id == plain
+    assert parse(service(model(name="", protocolVersion="", resources={}))).model_id == plain
     reloaded = {parse(service(model(), {RELOAD: text})).model_id for text in "ab"}
     assert len(reloaded | {plain}) == 3
 
