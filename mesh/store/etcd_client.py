@@ -115,7 +115,7 @@ class Client:
 
         link.dropped.add_done_callback(cancel)
         try:
-            while (reply := await stream.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (reply := await stream.read()) is not grpc.aio.EOF:
                 if reply.canceled and not reply.compact_revision:
                     # This is how an expired token shows.
                     self._drop(link, f"a watch was refused: {reply.cancel_reason}")
@@ -187,8 +187,8 @@ class Client:
         self._links.discard(link)
 
     async def _stay_connected(self) -> None:
+        link = await self._search()
         while True:
-            link = await self._search()
             self._link = link
             self._settled.set()
             while True:
@@ -200,18 +200,18 @@ class Client:
                 except grpc.aio.AioRpcError as error:
                     self._drop(link, _describe(error))
             await asyncio.sleep(random.uniform(0, 0.05))  # a fleet should not redial in step
+            link = await self._search()
+            log.info("reconnected to etcd", endpoint=link.endpoint)
 
     async def _search(self) -> Link:
         found: asyncio.Future[Link] = asyncio.get_running_loop().create_future()
         endpoints = self._location.endpoints
         dials = [self._spawn(self._dial(endpoint, found)) for endpoint in endpoints]
         try:
-            link = await found
+            return await found
         finally:
             for dial in dials:
                 dial.cancel()
-        log.debug("connected to etcd", endpoint=link.endpoint)
-        return link
 
     async def _dial(self, endpoint: str, found: asyncio.Future[Link]) -> None:
         while not found.done():
