@@ -1,0 +1,76 @@
+"""gRPC calls across sockets, on our own HTTP/2 relay or on grpcio."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from mesh.transport.address import Address
+from mesh.transport.calls import (
+    Channel,
+    Endpoint,
+    Fault,
+    Head,
+    Listener,
+    Metadata,
+    Reply,
+    Request,
+    Status,
+)
+from mesh.transport.helpers import Answer, call_unary, refuse
+from mesh.transport.tls import ClientTls, ServerTls
+
+__all__ = [
+    "Answer",
+    "Channel",
+    "ClientTls",
+    "Endpoint",
+    "Fault",
+    "Head",
+    "Listener",
+    "Metadata",
+    "Reply",
+    "Request",
+    "ServerTls",
+    "Status",
+    "Transport",
+    "call_unary",
+    "refuse",
+]
+
+
+class Transport(Struct, frozen=True):
+    """Makes listeners and channels. Addresses are "host:port" or "unix:PATH"."""
+
+    kind: Literal["relay", "grpcio"] = "relay"
+    max_message_bytes: int = 16 * 2**20
+
+    async def listen(
+        self,
+        address: str,
+        endpoint: Endpoint,
+        *,
+        tls: ServerTls | None = None,
+        reuse_port: bool = False,
+    ) -> Listener:
+        if self.kind == "grpcio":
+            from mesh.transport.grpcio.listener import listen
+        else:
+            from mesh.transport.relay.listener import listen
+        where = Address.parse(address)
+        return await listen(where, endpoint, tls, reuse_port, self.max_message_bytes)
+
+    def connect(
+        self, address: str, *, tls: ClientTls | None = None, keepalive_s: float | None = None
+    ) -> Channel:
+        """With `keepalive_s`, calls end BROKEN once the peer is silent for twice that long.
+
+        Our listeners accept such pings. Stock gRPC servers hang up on them unless told otherwise.
+        """
+        where = Address.parse(address)
+        if self.kind == "grpcio":
+            from mesh.transport.grpcio.channel import GrpcioChannel
+
+            return GrpcioChannel(where, tls, keepalive_s, self.max_message_bytes)
+        from mesh.transport.relay.channel import RelayChannel
+
+        return RelayChannel(where, tls, keepalive_s, self.max_message_bytes)

@@ -1,0 +1,181 @@
+"""A grpcio server that takes every method as a two-way stream and hands it to an endpoint."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+import grpc
+import structlog
+
+from mesh.errors import Code, MeshError
+from mesh.transport import wire
+from mesh.transport.address import Address, bind
+from mesh.transport.calls import Endpoint, Head, Listener, Metadata, Request, Status
+from mesh.transport.grpcio.bridge import Gate, Outbox, from_grpc, options, to_grpc
+from mesh.transport.tls import ServerTls
+
+log = structlog.get_logger()
+
+_CODES = {Code[code.name]: code for code in grpc.StatusCode}
+
+
+async def listen(
+    address: Address, endpoint: Endpoint, tls: ServerTls | None, reuse_port: bool, limit: int
+) -> Listener:
+    # A trial finds the cause of a failure, which grpcio would only print.
+    trial, resolved = await bind(address, reuse_port)
+    trial.close()
+    server = grpc.aio.server(
+        handlers=[_EveryMethod(endpoint, limit)],
+        options=[
+            *options(limit),
+            ("grpc.so_reuseport", int(reuse_port)),
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.max_ping_strikes", 0),
+            # Calls wait here until the loop gets to them. By default a burst of 1,000 is cut.
+            ("grpc.server.max_pending_requests", 16_384),
+            ("grpc.server.max_pending_requests_hard_limit", 16_384),
+        ],
+    )
+    target = str(Address(resolved.host, address.port, address.path))
+    try:
+        if tls is None:
+            port = server.add_insecure_port(target)
+        else:
+            port = server.add_secure_port(target, _credentials(tls))
+    except RuntimeError:
+        raise MeshError(Code.UNAVAILABLE, f"cannot listen on {address}") from None
+    await server.start()
+    return _Listener(server, str(Address(resolved.host, port, address.path)))
+
+
+def _credentials(tls: ServerTls) -> grpc.ServerCredentials:
+    current = None
+
+    def changed() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal current
+        if (pem := tls.pem()) is current:
+            return None
+        current = pem
+        assert pem.key and pem.cert
+        return grpc.ssl_server_certificate_configuration([(pem.key, pem.cert)], pem.ca)
+
+    # grpcio either requires a client's certificate or does not ask for one.
+    required = tls.client_ca is not None and tls.client_auth == "require"
+    first = changed()
+    assert first is not None
+    return grpc.dynamic_ssl_server_credentials(first, changed, required)  # type: ignore[arg-type]
+
+
+class _Listener:
+    def __init__(self, server: grpc.aio.Server, address: str) -> None:
+        self._server = server
+        self.address = address
+
+    async def close(self, grace_s: float) -> None:
+        await self._server.stop(grace_s)
+
+
+class _EveryMethod(grpc.GenericRpcHandler):
+    def __init__(self, endpoint: Endpoint, limit: int) -> None:
+        self._endpoint = endpoint
+        self._limit = limit
+
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[bytes, bytes]":  # type: ignore[override]
+        return grpc.stream_stream_rpc_method_handler(partial(self._serve, details.method))
+
+    async def _serve(
+        self, method: str, _: object, context: "grpc.aio.ServicerContext[bytes, bytes]"
+    ) -> None:
+        left_s = context.time_remaining()
+        deadline = None if left_s is None else monotonic() + left_s
+        head = Head(method, from_grpc(context.invocation_metadata()), deadline)
+        status = await _Call(context, self._limit).run(self._endpoint, head)
+        context.set_code(_CODES[status.code])
+        context.set_details(wire.shortened(status.message))
+        context.set_trailing_metadata(to_grpc(status.trailers))
+
+
+class _Call:
+    """The `Reply` that an endpoint is given."""
+
+    def __init__(self, context: "grpc.aio.ServicerContext[bytes, bytes]", limit: int) -> None:
+        self._context = context
+        self._limit = limit
+        self._request: Request | None = None  # until the call is over
+        self._status = Status()
+        self._headers: asyncio.Future[Metadata | None] = asyncio.Future()
+        self._outbox = Outbox(lambda held: self._tell(lambda request: request.hold(held)))
+        self._gate = Gate()
+
+    def headers(self, metadata: Metadata) -> None:
+        if not self._headers.done():
+            self._headers.set_result(metadata)
+
+    def send(self, message: bytes) -> None:
+        if len(message) > self._limit:
+            self._fail(wire.too_large(len(message), self._limit))
+        else:
+            self.headers(())
+            self._outbox.put(message)
+
+    def finish(self, status: Status) -> None:
+        if not self._outbox.ended:
+            self._status, self._request = status, None
+            self._outbox.end()
+            if not self._headers.done():
+                self._headers.set_result(None)
+
+    def hold(self, held: bool) -> None:
+        self._gate.hold(held)
+
+    async def run(self, endpoint: Endpoint, head: Head) -> Status:
+        try:
+            self._request = endpoint.open(head, self)
+        except Exception:
+            log.exception("a call's handler failed")
+            return wire.CRASHED
+        reading = asyncio.create_task(self._read())
+        try:
+            async with asyncio.timeout(head.deadline and head.deadline - monotonic()):
+                if (headers := await self._headers) is not None:
+                    await self._context.send_initial_metadata(to_grpc(headers))
+                async for message in self._outbox:
+                    await self._context.write(message)
+            return self._status
+        except TimeoutError:
+            return wire.EXPIRED
+        except grpc.aio.InternalError:  # a write to a caller that has gone
+            return Status(Code.CANCELLED)
+        finally:
+            reading.cancel()
+            self._fail(Status(Code.CANCELLED))
+
+    async def _read(self) -> None:
+        with suppress(grpc.aio.BaseError):
+            while isinstance(message := await self._context.read(), bytes):
+                await self._gate.passed()
+                self._tell(lambda request: request.send(message))
+            # grpcio shows a cancelled request as one that ended, and cancels us a moment later.
+            # Another read goes behind that news, so that half a request never passes for all.
+            await self._context.read()
+            self._tell(lambda request: request.end())
+
+    def _tell(self, action: Callable[[Request], None]) -> None:
+        try:
+            if self._request is not None:
+                action(self._request)
+        except Exception:
+            log.exception("a call's handler failed")
+            self._fail(wire.CRASHED)
+
+    def _fail(self, status: Status) -> None:
+        request = self._request
+        self.finish(status)
+        try:
+            if request is not None:
+                request.cancel()
+        except Exception:
+            log.exception("a call's handler failed")

@@ -1,0 +1,89 @@
+"""The two ends of a simple call: refusing one, and making one from a coroutine."""
+
+import asyncio
+from time import monotonic
+
+from msgspec import Struct
+
+from mesh.errors import Code
+from mesh.transport.calls import Endpoint, Head, Metadata, Reply, Request, Status
+from mesh.transport.wire import EXPIRED
+
+
+class Answer(Struct, frozen=True, gc=False):
+    status: Status
+    headers: Metadata = ()
+    message: bytes = b""  # empty unless the status is OK
+
+
+def refuse(reply: Reply, status: Status) -> Request:
+    """A call that finishes with `status` on the next loop turn, unless it is cancelled first."""
+    return _Refusal(asyncio.get_running_loop().call_soon(reply.finish, status))
+
+
+async def call_unary(endpoint: Endpoint, head: Head, message: bytes) -> Answer:
+    """Sends one message and waits for one, until the deadline. Cancelling this cancels the call."""
+    loop = asyncio.get_running_loop()
+    reply = _UnaryReply(loop.create_future())
+    request = endpoint.open(head, reply)
+    timer = None
+    try:
+        if head.deadline is not None:
+            timer = loop.call_later(head.deadline - monotonic(), reply.expire, request)
+        request.send(message)
+        request.end()
+        return await reply.answer
+    except BaseException:
+        request.cancel()
+        raise
+    finally:
+        if timer is not None:
+            timer.cancel()
+
+
+class _Refusal:
+    def __init__(self, finishing: asyncio.Handle) -> None:
+        self._finishing = finishing
+
+    def send(self, message: bytes) -> None:
+        pass
+
+    def end(self) -> None:
+        pass
+
+    def cancel(self) -> None:
+        self._finishing.cancel()
+
+    def hold(self, held: bool) -> None:
+        pass
+
+
+class _UnaryReply:
+    __slots__ = ("_count", "_headers", "_message", "answer")
+
+    def __init__(self, answer: asyncio.Future[Answer]) -> None:
+        self.answer = answer
+        self._headers: Metadata = ()
+        self._message = b""
+        self._count = 0
+
+    def headers(self, metadata: Metadata) -> None:
+        self._headers = metadata
+
+    def send(self, message: bytes) -> None:
+        self._message = message
+        self._count += 1
+
+    def finish(self, status: Status) -> None:
+        if self.answer.done():
+            return
+        if not status.code and self._count != 1:
+            status = Status(Code.INTERNAL, f"expected one response message, got {self._count}")
+        self.answer.set_result(Answer(status, self._headers, b"" if status.code else self._message))
+
+    def hold(self, held: bool) -> None:
+        pass
+
+    def expire(self, request: Request) -> None:
+        self.finish(EXPIRED)
+        request.cancel()
