@@ -59,6 +59,8 @@ class Link:
                     self._watch = asyncio.create_task(_until_refused(channel))
                     return answer
             except MeshError as error:
+                # gRPC waits at least 100 ms before it redials, but a new channel dials at once.
+                await self.close()
                 if error.code is Code.UNIMPLEMENTED:
                     raise MeshError(
                         Code.FAILED_PRECONDITION,
@@ -68,8 +70,6 @@ class Link:
                 if not isinstance(error, Unreachable) and error.message != said:
                     said = error.message
                     log.warning("model server is not ready", address=self._address, error=said)
-                # gRPC waits at least 100 ms before it redials, but a new channel dials at once.
-                await self.close()
             await asyncio.sleep(poll_interval_s(time.monotonic() - began))
 
     async def died(self) -> None:

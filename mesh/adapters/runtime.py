@@ -24,6 +24,7 @@ class RuntimeServer:
     async def start(self) -> ServerInfo:
         status = await self._link.open(self._settled_status)
         if status.status == status.FAILING:
+            await self.close()
             raise MeshError(Code.FAILED_PRECONDITION, "The model server reports that it is FAILING")
         self._predicts = True
         self._limits_concurrency = status.limitModelConcurrency
