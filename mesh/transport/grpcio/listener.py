@@ -83,7 +83,7 @@ class _EveryMethod(grpc.GenericRpcHandler):
         self._endpoint = endpoint
         self._limit = limit
 
-    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[bytes, bytes]":  # type: ignore[override]
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[bytes, bytes]":
         return grpc.stream_stream_rpc_method_handler(partial(self._serve, details.method))
 
     async def _serve(

@@ -16,7 +16,8 @@ _CACHED_BLOCKS = 64
 _CACHED_BYTES = 2048
 
 _TOKEN = re.compile(r"[0-9a-z!#$%&'*+.^_`|~-]{1,255}")
-_BAD_VALUE = re.compile(r"[\0\r\n]|\A[ \t]|[ \t]\Z")
+# The RFC also forbids space at either end, but grpcio sends status messages that have it.
+_BAD_VALUE = re.compile(r"[\0\r\n]")
 
 
 class Fields(Struct, frozen=True, gc=False):
@@ -57,7 +58,7 @@ class FieldReader:
             size += len(name) + len(value) + FIELD_OVERHEAD_BYTES
             if size > MAX_HEADER_BYTES:
                 return TOO_LARGE
-            if (not value.isprintable() or " " in value) and _BAD_VALUE.search(value):
+            if not value.isprintable() and _BAD_VALUE.search(value):
                 return MALFORMED
             if name in pseudo:
                 if position != pseudo_count or name in control:
