@@ -10,7 +10,7 @@ import socket
 import ssl
 import tempfile
 import urllib.request
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
@@ -106,13 +106,13 @@ class WebSource:
             response.release()
             return cached
         self._started = response
-        return (Blob(path, "", response.content_length, _version(response.headers)),)
+        return (Blob(path, "", response.content_length, self._version(path, response)),)
 
     async def read(self, blob: Blob, part: range | None) -> AsyncGenerator[bytes, None]:
         response, self._started = self._started, None
         async with response or await self._get(blob.key, []) as response:
             if response.content_length != blob.size_bytes or (
-                blob.version and _version(response.headers) != blob.version
+                blob.version and self._version(blob.key, response) != blob.version
             ):
                 raise changed(self.describe(blob.key))
             async for chunk in body(response):
@@ -122,6 +122,18 @@ class WebSource:
         if self._started:
             self._started.close()
             self._started = None
+
+    def _version(self, path: str, response: aiohttp.ClientResponse) -> str:
+        """The header and value that will ask whether `response` is still current."""
+        if tag := response.headers.get("ETag"):
+            return f"If-None-Match {tag}"
+        # A date misses a second change within its second, and a redirect moved to an older file.
+        with suppress(KeyError, ValueError, TypeError):
+            modified, now = response.headers["Last-Modified"], response.headers["Date"]
+            direct = shown(response.url) == self.describe(path)
+            if direct and parsedate_to_datetime(modified) < parsedate_to_datetime(now):
+                return f"If-Modified-Since {modified}"
+        return ""
 
     async def _get(self, path: str, conditions: Headers) -> aiohttp.ClientResponse:
         url = join(self._base, path)
@@ -165,17 +177,6 @@ def _redirected(url: URL, target: str) -> URL:
         if target and origin(str(following)):
             return following
     raise MeshError(Code.FAILED_PRECONDITION, f"{shown(url)} redirects to no valid HTTP URL")
-
-
-def _version(headers: Mapping[str, str]) -> str:
-    """The header and value that will ask whether this response is still current."""
-    if tag := headers.get("ETag"):
-        return f"If-None-Match {tag}"
-    with suppress(KeyError, ValueError, TypeError):
-        # Dates are in seconds, so a file from this very second could yet change unnoticed.
-        if parsedate_to_datetime(headers["Last-Modified"]) < parsedate_to_datetime(headers["Date"]):
-            return f"If-Modified-Since {headers['Last-Modified']}"
-    return ""
 
 
 def _headers(location: Location) -> Headers:
