@@ -193,6 +193,8 @@ async def test_a_watch_leaves_a_member_that_has_no_leader(connect):
         await take(watch, 1)
         alone = member_in_use(cluster, store)
         others = [member for member in cluster.members if member is not alone]
+        heir = await connect(f"etcd://{others[0].endpoint}")
+        await heir.grant(60)  # with this entry, that member logs that "a" was committed
         for member in others:
             member.kill()
         with pytest.raises(Unavailable):
@@ -203,6 +205,6 @@ async def test_a_watch_leaves_a_member_that_has_no_leader(connect):
             f"--listen-peer-urls=http://127.0.0.1:{free_port()}",
         )
         await asyncio.to_thread(others[0].start)
-        await eventually(lambda: put(store, "b"))
+        await eventually(lambda: put(heir, "b"))
         assert names(await take(watch, 1)) == ["b"]
         assert not alone.healthy()
