@@ -76,7 +76,8 @@ class S3:
         """An administrator's first upload creates the bucket."""
         assert self._process.poll() is None, self._log.read_text()
         try:
-            self.put("ready", bytes(100_000))
+            for _ in range(2):  # a new server holds up the second for about 20 s
+                self.put("ready", b"ready")
         except (BaseError, OSError):
             return False
         self._store.delete("ready")
