@@ -1,0 +1,179 @@
+"""Decides which namespaces are served, and hands each change to the part that it concerns."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+
+from msgspec import Struct
+
+from mesh.errors import Code
+from mesh.kube import credentials, status
+from mesh.kube.api import Kube, Query
+from mesh.kube.cluster import Cluster
+from mesh.kube.config import CONFIG_KEY, CONFIG_MAPS, Config, parse_config
+from mesh.kube.declared import KINDS, SERVICE_KINDS
+from mesh.kube.defaults import create_default_runtimes
+from mesh.kube.launcher import Launcher
+from mesh.kube.link import Target
+from mesh.kube.reflector import Reflector
+from mesh.kube.site import CREDENTIALS, STORE_SECRET, Site
+from mesh.kube.sync import Sync
+from mesh.kube.writer import Writer, place_of
+from mesh.registry.queue import WorkQueue
+from mesh.resources import Invalid
+from mesh.resources.specs import Manifest
+
+Job = Callable[..., Awaitable[None]]
+
+
+class Options(Struct, frozen=True):
+    home: str  # the namespace of the controller's settings and Lease
+    single: bool  # serve only that one
+    image: str
+    override: Target | None = None  # in place of the home namespace's Service
+
+
+class _Mesh(Struct, frozen=True):
+    sync: Sync
+    launcher: Launcher
+    task: asyncio.Task[None]
+
+
+class Controller:
+    def __init__(self, kube: Kube, options: Options) -> None:
+        self._kube, self._options = kube, options
+        self._cluster = Cluster(kube, options.home, single=options.single, changed=self._changed)
+        self._writer = Writer(kube, options.home)
+        self._tasks = asyncio.TaskGroup()
+        # A job is a method and its arguments, so that repeats merge.
+        self._jobs: WorkQueue[tuple[Job, *tuple[str, ...]]] = WorkQueue(max_backoff_s=10)
+        self._config = Config()
+        self._configured = False
+        self._config_maps: dict[str, Manifest | None] = dict.fromkeys(CONFIG_MAPS)
+        self._config_watches = {
+            name: Reflector(kube, Query("ConfigMap", options.home, name), self._config_changed)
+            for name in CONFIG_MAPS
+        }
+        self._namespaces: set[str] = {options.home}
+        self._meshes: dict[str, _Mesh] = {}
+
+    async def run(self) -> None:
+        async with self._tasks as tasks:
+            for watch in self._config_watches.values():
+                tasks.create_task(watch.run())
+            await self._cluster.start(tasks)
+            for watch in self._config_watches.values():
+                await watch.synced.wait()
+            self._jobs.add((self._configure,))
+            await self._jobs.run(lambda job: job[0](*job[1:]), workers=4)
+
+    def _config_changed(self, namespace: str, name: str) -> None:
+        found = self._config_watches[name].get(namespace, name)
+        # The install's own settings go only in an uninstall. Falling back on the defaults then
+        # could move every mesh to another store, or claim ModelMesh's namespaces.
+        if found or name != CONFIG_MAPS[0]:
+            self._config_maps[name] = found
+            self._jobs.add((self._configure,))
+
+    def _changed(self, kind: str, namespace: str, name: str) -> None:
+        if self._cluster.get(kind, namespace, name) is None:
+            self._writer.forget((kind, namespace, name))
+        if kind == "ClusterServingRuntime":
+            self._jobs.add((self._report_cluster_runtime, name))
+            for each in self._meshes.values():
+                each.sync.touch((kind, name))
+        elif kind in KINDS:
+            if mesh := self._meshes.get(namespace):
+                mesh.sync.touch((kind, name))
+                if kind in SERVICE_KINDS and self._config.allow_any_pvc:
+                    self._wake(namespace)
+        elif kind == "Namespace":
+            self._wake(name, objects=True)
+        elif (kind, namespace, name) == ("Secret", self._options.home, STORE_SECRET):
+            self._jobs.add((self._bootstrap,))
+            for served in self._meshes:
+                self._wake(served)
+        else:
+            self._wake(namespace)
+
+    def _wake(self, namespace: str, *, objects: bool = False) -> None:
+        self._namespaces.add(namespace)
+        self._jobs.add((self._reconcile_namespace, namespace))
+        if objects and (mesh := self._meshes.get(namespace)):
+            mesh.sync.touch_all()
+
+    async def _configure(self) -> None:
+        """Bad settings change nothing: the last good ones stay, and at start-up we wait."""
+        found = [each for each in self._config_maps.values() if each]
+        try:
+            config, warnings = parse_config(
+                *(each.get("data", {}).get(CONFIG_KEY, "") for each in found)
+            )
+        except Invalid as error:
+            await self._writer.announce(found[-1], "Warning", "InvalidConfig", error.message)
+            return
+        for warning in warnings:
+            await self._writer.announce(found[-1], "Warning", "Ignored", warning)
+        for name in filter(None, (config.storage_secret_name, config.tls.secret_name)):
+            await self._cluster.watch_secret(self._tasks, name, Code.PERMISSION_DENIED)
+        self._config, self._configured = config, True
+        self._jobs.add((self._bootstrap,))
+        for namespace in list(self._namespaces):
+            self._wake(namespace, objects=True)
+
+    async def _bootstrap(self) -> None:
+        """Creates what one `kubectl apply` cannot: secrets, and objects of the new kinds."""
+        if not self._configured:
+            return
+        home = self._options.home
+        if not self._config.store.url and not self._cluster.get("Secret", home, STORE_SECRET):
+            secret = await asyncio.to_thread(credentials.store_secret, self._site(home))
+            await self._writer.create_once(secret)
+        if self._config.default_runtimes:
+            await create_default_runtimes(self._kube, home, single=self._options.single)
+
+    async def _report_cluster_runtime(self, name: str) -> None:
+        kind = "ClusterServingRuntime"
+        declared = self._cluster.declared("", (kind, name))
+        if declared and declared.source["spec"].get("multiModel"):
+            problem = declared.problem
+            verdict = status.invalid(kind, None, problem) if problem else status.accepted()
+            generation = {"observedGeneration": declared.source["metadata"]["generation"]}
+            await self._writer.set_status(declared.source, verdict | generation)
+
+    async def _reconcile_namespace(self, namespace: str) -> None:
+        if not self._configured:
+            return
+        if self._cluster.is_served(namespace, self._config):
+            if namespace not in self._meshes or self._meshes[namespace].task.cancelling():
+                self._meshes[namespace] = self._start(namespace)
+            await self._meshes[namespace].launcher.reconcile(self._site(namespace))
+        else:
+            await self._retire(namespace)
+
+    def _site(self, namespace: str) -> Site:
+        return Site(namespace, self._options.home, self._options.image, self._config)
+
+    def _start(self, namespace: str) -> _Mesh:
+        wake = functools.partial(self._wake, namespace)
+        sync = Sync(self._cluster, self._writer, namespace, lambda: self._config, wake)
+        override = self._options.override if namespace == self._options.home else None
+        again_in = functools.partial(self._jobs.add_after, (self._reconcile_namespace, namespace))
+        launcher = Launcher(self._cluster, self._writer, sync, override, again_in)
+        return _Mesh(sync, launcher, self._tasks.create_task(sync.run()))
+
+    async def _retire(self, namespace: str) -> None:
+        if mesh := self._meshes.get(namespace):
+            mesh.task.cancel()
+            await mesh.sync.withdraw()
+            del self._meshes[namespace]
+        ours = self._cluster.workloads(namespace)
+        # The home namespace's store Secret is the original of every other.
+        for name in (CREDENTIALS, *(() if namespace == self._options.home else (STORE_SECRET,))):
+            secret = self._cluster.get("Secret", namespace, name)
+            if secret and self._writer.owns(secret):
+                ours.append(secret)
+        for each in ours:
+            await self._writer.remove(place_of(each))
+        if not self._cluster.get("Namespace", "", namespace):
+            self._namespaces.discard(namespace)

@@ -1,0 +1,210 @@
+"""Keeps one namespace's Secrets, servers and runtime Deployments as they should be."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mesh import resources
+from mesh.errors import Code, MeshError
+from mesh.kube import credentials, runtime_pods, server_pods
+from mesh.kube import declared as objects
+from mesh.kube.cluster import Cluster
+from mesh.kube.declared import RUNTIME_KINDS, SERVICE_KINDS, Declared
+from mesh.kube.link import Target
+from mesh.kube.site import ADMIN_TOKEN, CREDENTIALS, STORE_SECRET, Site
+from mesh.kube.sync import Sync
+from mesh.kube.writer import Writer, place_of
+from mesh.resources.specs import Manifest, RuntimeSpec, ServiceSpec
+
+# A registry that was just emptied or restarted wants no pods until its scheduler has seen the
+# services again. So a lower count must stand this long, with every service present, to be obeyed.
+_SCALE_DOWN_AFTER_S = 5
+_RECHECK_S = 1
+
+
+class _Plan(Struct, frozen=True):
+    """A runtime's objects. With none, those that exist under its name are left as they are."""
+
+    runtime: Declared
+    deployment: str
+    objects: list[Manifest] = []
+
+
+class Launcher:
+    def __init__(
+        self,
+        cluster: Cluster,
+        writer: Writer,
+        sync: Sync,
+        override: Target | None,
+        again_in: Callable[[float], None],
+    ) -> None:
+        self._cluster, self._writer, self._sync = cluster, writer, sync
+        self._override, self._again_in = override, again_in
+        self._lower_since: dict[str, float] = {}
+
+    async def reconcile(self, site: Site) -> None:
+        """One object that cannot be written does not hold back the others."""
+        service = server_pods.service(site)
+        failures = [await self._ensure_service(service)]
+        if (failure := failures[0]) and failure.code is Code.ALREADY_EXISTS and not self._override:
+            # Its owner serves this namespace, and must get neither our token nor our pods.
+            self._sync.link.point_at(None)
+            raise failure
+        try:
+            site = await self._with_secrets(site)
+        except MeshError as error:
+            if error.code is Code.FAILED_PRECONDITION:
+                await self._writer.announce(service, "Warning", "CannotDeploy", error.message)
+            raise
+        finally:
+            self._sync.link.point_at(self._target(site))
+
+        servers = list(server_pods.server_objects(site, self._replicas(site, site.service) or 0))
+        failures += [await self._ensure(each, about=service) for each in servers]
+        keep = {place_of(each) for each in (service, *servers)}
+        plans = list(self._plans(site))
+        for plan in plans:
+            failures.append(await self._launch(plan))
+            keep.update(map(place_of, plan.objects))
+        untouched = {plan.deployment for plan in plans if not plan.objects}
+        for place in map(place_of, self._cluster.workloads(site.namespace)):
+            if place not in keep and place[2] not in untouched:
+                await self._writer.remove(place)
+        if failure := next(filter(None, failures), None):
+            raise failure
+
+    async def _ensure(self, wanted: Manifest, about: Manifest) -> MeshError | None:
+        try:
+            await self._writer.ensure(wanted, self._cluster.get(*place_of(wanted)))
+        except MeshError as error:
+            if _is_lasting(error):
+                await self._writer.announce(about, "Warning", "CannotDeploy", error.message)
+            return error
+        return None
+
+    async def _ensure_service(self, service: Manifest) -> MeshError | None:
+        current = self._cluster.get(*place_of(service))
+        if current and _is_headless(current) != _is_headless(service):
+            await self._writer.remove(place_of(service))  # clusterIP cannot be changed
+            return None
+        return await self._ensure(service, about=service)
+
+    async def _launch(self, plan: _Plan) -> MeshError | None:
+        source = plan.runtime.source
+        failures = [await self._ensure(each, about=source) for each in plan.objects]
+        failure = next(filter(None, failures), None)
+        name, problems = source["metadata"]["name"], self._sync.launch_problems
+        before = problems.pop(name, None)
+        if failure and _is_lasting(failure):
+            problems[name] = failure.message
+        if problems.get(name) != before:
+            self._sync.touch((source["kind"], name))
+        return failure
+
+    async def _with_secrets(self, site: Site) -> Site:
+        """Secrets of these names that are not ours are used as they are."""
+        cluster, config = self._cluster, site.config
+        if not cluster.get("Secret", site.namespace, CREDENTIALS):
+            await self._writer.create_once(credentials.tokens_secret(site))
+        store = cluster.get("Secret", site.namespace, STORE_SECRET)
+        original = cluster.get("Secret", site.home, STORE_SECRET)
+        if site.namespace != site.home and original and (not store or self._writer.owns(store)):
+            copy = site.resource("Secret", STORE_SECRET, data=original.get("data", {}))
+            await self._writer.ensure(copy, store)
+            store = copy
+        if not store and site.store_url.startswith("etcds:"):
+            raise MeshError(
+                Code.FAILED_PRECONDITION,
+                f"Secret {site.home}/{STORE_SECRET} is missing; it holds etcd's TLS files",
+            )
+        tls_keys = frozenset(self._certificate(site))
+        if config.tls.secret_name and not tls_keys >= {"tls.crt", "tls.key"}:
+            raise MeshError(
+                Code.FAILED_PRECONDITION,
+                f"Secret {site.namespace}/{config.tls.secret_name} (tls.secretName) must hold "
+                "tls.crt and tls.key, and be named in the role mesh-controller-serving",
+            )
+        return replace(site, store_keys=frozenset(credentials.decode(store)), tls_keys=tls_keys)
+
+    def _secret(self, site: Site, name: str) -> dict[str, bytes]:
+        return credentials.decode(self._cluster.get("Secret", site.namespace, name))
+
+    def _certificate(self, site: Site) -> dict[str, bytes]:
+        return self._secret(site, site.config.tls.secret_name)
+
+    def _target(self, site: Site) -> Target:
+        token = self._secret(site, CREDENTIALS).get(ADMIN_TOKEN, b"").decode("latin-1").strip()
+        if self._override:
+            return replace(self._override, token=self._override.token or token)
+        address = f"{site.host}.svc:{site.config.inference_service_port}"
+        return Target(address, token, certificate=self._certificate(site), server_name=site.host)
+
+    def _replicas(self, site: Site, deployment: str) -> int | None:
+        found = self._cluster.get("Deployment", site.namespace, deployment)
+        return found["spec"]["replicas"] if found else None
+
+    def _plans(self, site: Site) -> Iterator[_Plan]:
+        lower_since, self._lower_since = self._lower_since, {}
+        runtimes = (each for _, each in self._cluster.all_declared(site.namespace, *RUNTIME_KINDS))
+        for name, runtime in objects.visible(runtimes).items():
+            deployment = runtime_pods.deployment_name(site, name)
+            current = self._replicas(site, deployment)
+            # Agents read their runtime from the registry, so pods follow the version that is
+            # there. It is also the last good one.
+            stored = self._sync.link.objects.get((runtime.source["kind"], name))
+            if stored and objects.is_from(stored, runtime.source):
+                manifest, wanted = stored, stored["status"].get("wantedPods")
+            elif runtime.manifest and current is None:
+                manifest, wanted = runtime.manifest, 0
+            else:
+                yield _Plan(runtime, deployment)
+                continue
+            spec = resources.parse(manifest)
+            assert isinstance(spec, RuntimeSpec)
+            if not spec.enabled or spec.problem:
+                continue
+            current = current or 0
+            if wanted is None or (wanted < current and self._holds(name, lower_since)):
+                wanted = current
+            claims = self._claims(site, spec)
+            uid = runtime.source["metadata"]["uid"]
+            built = runtime_pods.runtime_objects(
+                site, manifest, spec, uid=uid, claims=claims, wanted=wanted, current=current
+            )
+            yield _Plan(runtime, deployment, built)
+
+    def _holds(self, name: str, lower_since: dict[str, float]) -> bool:
+        """Whether it is too early to believe that a runtime needs fewer pods."""
+        now = time.monotonic()
+        since = lower_since.get(name, now) if self._sync.has_all_services() else now
+        self._lower_since[name] = since
+        if too_early := now - since < _SCALE_DOWN_AFTER_S:
+            self._again_in(_RECHECK_S)
+        return too_early
+
+    def _claims(self, site: Site, runtime: RuntimeSpec) -> set[str]:
+        cluster, config = self._cluster, site.config
+        claims = credentials.storage_claims(self._secret(site, config.storage_secret_name))
+        if config.allow_any_pvc:
+            claims.update(
+                each.claim
+                for _, each in cluster.all_declared(site.namespace, *SERVICE_KINDS)
+                if each.claim
+                and isinstance(each.spec, ServiceSpec)
+                and objects.fits(each.spec, runtime)
+            )
+        # A pod that names a missing claim never starts.
+        return {
+            each for each in claims if cluster.get("PersistentVolumeClaim", site.namespace, each)
+        }
+
+
+def _is_lasting(error: MeshError) -> bool:
+    return error.code in (Code.ALREADY_EXISTS, Code.INVALID_ARGUMENT, Code.PERMISSION_DENIED)
+
+
+def _is_headless(service: Manifest) -> bool:
+    return bool(service["spec"].get("clusterIP") == "None")

@@ -1,0 +1,115 @@
+"""The connection to one namespace's registry, and a watched copy of what is declared there."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+from msgspec import Struct
+
+from mesh.client import TLS, AsyncClient
+from mesh.errors import Code, MeshError
+from mesh.kube.declared import KINDS, Key
+from mesh.kube.site import ca_key
+from mesh.resources.specs import Manifest
+
+log = structlog.get_logger()
+
+_MAX_BACKOFF_S = 1
+
+
+class Target(Struct, frozen=True):
+    address: str
+    token: str = ""
+    tls: TLS | None = None
+    # In place of `tls`: a TLS Secret's files, and the name in them.
+    certificate: dict[str, bytes] = {}
+    server_name: str = ""
+
+
+class Link:
+    """`objects` is the registry's whole list while there is a `client`, and empty otherwise."""
+
+    def __init__(self, changed: Callable[[Key], None], reset: Callable[[], None]) -> None:
+        self._changed, self._reset = changed, reset
+        self._retargeted = asyncio.Event()
+        self.target: Target | None = None
+        self.client: AsyncClient | None = None
+        self.objects: dict[Key, Manifest] = {}
+        # Why there is no client, once an attempt has failed, and since when there has been none.
+        self.problem = ""
+        self.down_since = time.monotonic()
+
+    def point_at(self, target: Target | None) -> None:
+        if target != self.target:
+            self.target = target
+            self._retargeted.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._retargeted.clear()
+            async with asyncio.TaskGroup() as tasks:
+                following = self.target and tasks.create_task(self._stay_connected(self.target))
+                await self._retargeted.wait()
+                if following:
+                    following.cancel()
+
+    async def _stay_connected(self, target: Target) -> NoReturn:
+        self.problem, self.down_since = "", time.monotonic()
+        with _tls(target) as tls:
+            while True:
+                try:
+                    async with AsyncClient(target.address, token=target.token, tls=tls) as client:
+                        await self._follow(client, target.address)
+                except MeshError as error:
+                    self._failed(target.address, error)
+                await asyncio.sleep(min(0.05 + time.monotonic() - self.down_since, _MAX_BACKOFF_S))
+
+    async def _follow(self, client: AsyncClient, address: str) -> None:
+        objects: dict[Key, Manifest] = {}
+        try:
+            async for change in client.watch(*KINDS):
+                if change.type == "synced":
+                    log.info("connected", address=address, objects=len(objects))
+                    self.client, self.objects, self.problem = client, objects, ""
+                    self._reset()
+                    continue
+                key = change.kind, change.name
+                if change.type == "changed" and change.object:
+                    objects[key] = change.object
+                else:
+                    objects.pop(key, None)
+                if self.client:
+                    self._changed(key)
+        finally:
+            if self.client:
+                self.client, self.objects, self.down_since = None, {}, time.monotonic()
+
+    def _failed(self, address: str, error: MeshError) -> None:
+        # This goes into every object's status, so it must not vary with each attempt.
+        cause = "no server is ready" if error.code is Code.UNAVAILABLE else error.message
+        problem = f"The controller cannot reach the mesh at {address}: {cause}"
+        if problem != self.problem:
+            log.warning("cannot reach the registry", address=address, error=error.message)
+            self.problem = problem
+            self._reset()
+
+
+@contextmanager
+def _tls(target: Target) -> Iterator[TLS | None]:
+    if not target.certificate:
+        yield target.tls
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for key, content in target.certificate.items():
+            Path(folder, key).write_bytes(content)
+        yield TLS(
+            ca=Path(folder, ca_key(target.certificate)),
+            cert=Path(folder, "tls.crt"),
+            key=Path(folder, "tls.key"),
+            server_name=target.server_name,
+        )

@@ -1,0 +1,252 @@
+"""The objects that run one ServingRuntime: its containers and the agent, and what scales them."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+
+from msgspec import Struct
+
+from mesh.kube import site as shared
+from mesh.kube.config import AGENT_PORT
+from mesh.kube.site import PEER_TOKEN, Site, mount
+from mesh.resources import Invalid, parse_quantity
+from mesh.resources.specs import GROUP, KSERVE, Manifest, RuntimeSpec
+from mesh.resources.values import Settings, quote
+
+AGENT = "mm"  # as in ModelMesh, so no runtime written for it has a container of this name
+
+_DEFAULT_ENDPOINT = "port:8085"
+_TERMINATION_GRACE_S = 90
+_DRAIN_GRACE_S = 80  # leaves the model server time to stop
+_CACHE_BYTES = 2 << 30
+_RESERVED_VOLUMES = ("models-dir", "storage-config", "domain-socket")
+
+
+class Autoscaling(Struct, frozen=True):
+    least: int
+    most: int
+    metric: str
+    percent: int
+
+
+def check_runtime(runtime: Manifest, spec: RuntimeSpec) -> None:
+    """Refuses a runtime that is valid in itself but cannot become a pod."""
+    _autoscaling(runtime, spec)
+    _socket_folders(spec)
+    _models_limit(spec)
+    _check_volumes(runtime["spec"].get("volumes") or [], "spec.volumes", _RESERVED_VOLUMES)
+    for container in spec.containers:
+        field = f"spec.containers[{container['name']}]"
+        mounts = container.get("volumeMounts", [])
+        _check_volumes(mounts, f"{field}.volumeMounts", ("storage-config",))
+        if "lifecycle" in container:
+            raise Invalid(f"{field}.lifecycle is not allowed: the mesh sets the order of shutdown")
+
+
+def _check_volumes(entries: object, field: str, reserved: tuple[str, ...]) -> None:
+    if not isinstance(entries, list):
+        raise Invalid(f"{field} must be a list")
+    for entry in entries:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        if not isinstance(name, str):
+            raise Invalid(f"{field}: every entry needs a name")
+        if name in reserved or name.startswith("mm-"):
+            raise Invalid(f"{field}: the volume name {quote(name)} is reserved for the mesh")
+
+
+def deployment_name(site: Site, runtime: str) -> str:
+    return shared.short_name(f"{site.service}-{runtime}")
+
+
+def runtime_objects(
+    site: Site,
+    runtime: Manifest,
+    spec: RuntimeSpec,
+    *,
+    uid: str,
+    claims: Iterable[str],
+    wanted: int,
+    current: int,
+) -> list[Manifest]:
+    """`wanted` is the registry's count of pods, and `current` the Deployment's."""
+    name = deployment_name(site, spec.name)
+    selector = site.selector("runtime") | {"name": name}
+    objects, replicas = [], wanted
+    if wanted and (scale := _autoscaling(runtime, spec)):
+        # The HPA owns the count, except that it cannot go to zero or come back.
+        replicas = current or scale.least
+        objects.append(
+            shared.autoscaler(site, name, scale.least, scale.most, scale.metric, scale.percent)
+        )
+    if site.config.disruption_budgets:
+        objects.append(shared.disruption_budget(site, name, selector))
+    body = {
+        "replicas": replicas,
+        "selector": {"matchLabels": selector},
+        "strategy": {"rollingUpdate": {"maxSurge": "75%", "maxUnavailable": "15%"}},
+        "template": _template(site, runtime["spec"], spec, sorted(claims), selector),
+    }
+    objects.insert(0, site.resource("Deployment", name, spec=body))
+    owner = {key: runtime[key] for key in ("apiVersion", "kind")}
+    owner |= {"name": spec.name, "uid": uid, "controller": True}
+    for each in objects:
+        each["metadata"]["ownerReferences"] = [owner]
+    return objects
+
+
+def _autoscaling(runtime: Manifest, spec: RuntimeSpec) -> Autoscaling | None:
+    annotations = runtime["metadata"].get("annotations") or {}
+    settings = Settings(annotations)
+    kind = annotations.get(f"{KSERVE}/autoscalerClass", "none")
+    if kind == "none":
+        return None
+    scale = Autoscaling(
+        least=settings.count(f"{KSERVE}/min-scale", 1),
+        most=settings.count(f"{KSERVE}/max-scale", 1),
+        metric=annotations.get(f"{KSERVE}/metrics", "cpu"),
+        percent=settings.count(f"{KSERVE}/targetUtilizationPercentage", 80),
+    )
+    for holds, annotation, rule in (
+        (kind == "hpa", "autoscalerClass", "must be hpa or none"),
+        (spec.replicas is None, "autoscalerClass", "cannot be combined with spec.replicas"),
+        (scale.least >= 1, "min-scale", "must be at least 1"),
+        (scale.most >= scale.least, "max-scale", "must be at least min-scale"),
+        (scale.metric in ("cpu", "memory"), "metrics", "must be cpu or memory"),
+        (1 <= scale.percent <= 100, "targetUtilizationPercentage", "must be from 1 to 100"),
+    ):
+        if not holds:
+            raise Invalid(f"metadata.annotations[{KSERVE}/{annotation}] {rule}")
+    return scale
+
+
+def _template(
+    site: Site, body: Manifest, spec: RuntimeSpec, claims: list[str], selector: dict[str, str]
+) -> Manifest:
+    config = site.config
+    volumes, mounts = zip(*_shared_volumes(spec, claims), strict=True)
+    storage = {"secretName": config.storage_secret_name, "optional": True}
+    agent_volumes = [
+        {"name": "storage-config", "secret": storage},
+        *shared.role_volumes(site, PEER_TOKEN),
+    ]
+    pod: Manifest = shared.pod_spec(site, selector) | {
+        "containers": [
+            *(_model_server(site, spec, each, mounts) for each in spec.containers),
+            _agent(site, spec, mounts),
+        ],
+        "volumes": [*(body.get("volumes") or ()), *volumes, *agent_volumes],
+        "terminationGracePeriodSeconds": _TERMINATION_GRACE_S,
+    }
+    pod["imagePullSecrets"] += [
+        each for each in body.get("imagePullSecrets") or () if each not in pod["imagePullSecrets"]
+    ]
+    pod |= {key: body[key] for key in ("nodeSelector", "affinity", "tolerations") if key in body}
+    if config.service_account_name:
+        pod["serviceAccountName"] = config.service_account_name
+        del pod["automountServiceAccountToken"]
+    # An agent reads these once, so a change to them must replace its pod.
+    read_once = spec.management_endpoint, spec.data_endpoint, spec.adapter, spec.fetches
+    annotations = {
+        **shared.pod_annotations(site),
+        **config.runtime_pod_annotations,
+        **(body.get("annotations") or {}),
+        f"{GROUP}/agent-settings": shared.digest(read_once),
+    }
+    labels = {
+        **config.runtime_pod_labels,
+        **(body.get("labels") or {}),
+        "modelmesh-service": site.service,
+        **selector,
+    }
+    return {"metadata": {"labels": labels, "annotations": annotations}, "spec": pod}
+
+
+def _shared_volumes(spec: RuntimeSpec, claims: list[str]) -> Iterator[tuple[Manifest, Manifest]]:
+    """The volumes that every container of the pod mounts, each with its mount."""
+    limit = _models_limit(spec)
+    models = {"sizeLimit": str(limit + _CACHE_BYTES)} if limit else {}
+    yield {"name": "models-dir", "emptyDir": models}, mount("models-dir", "/models")
+    for index, folder in enumerate(_socket_folders(spec)):
+        name = f"mm-socket-{index}" if index else "domain-socket"
+        yield {"name": name, "emptyDir": {}}, mount(name, folder)
+    for claim in claims:
+        # A claim's name may have dots, and a volume's may not.
+        name = f"mm-pvc-{shared.digest(claim)}"
+        volume = {"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+        yield volume, mount(name, f"/pvc_mounts/{claim}", read_only=True)
+
+
+def _models_limit(spec: RuntimeSpec) -> int:
+    limits = (each.get("resources", {}).get("limits", {}).get("memory") for each in spec.containers)
+    field = "spec.containers[].resources.limits.memory"
+    return sum(parse_quantity(str(limit), field) for limit in limits if limit) * 3 // 2
+
+
+def _socket_folders(spec: RuntimeSpec) -> list[str]:
+    folders = set()
+    for endpoint in (spec.management_endpoint, spec.data_endpoint):
+        if endpoint.startswith("unix:"):
+            folder = PurePosixPath(endpoint.removeprefix("unix:")).parent
+            if not folder.is_absolute() or not folder.name:
+                raise Invalid(f"{quote(endpoint)} needs an absolute path with a folder to share")
+            folders.add(str(folder))
+    return sorted(folders)
+
+
+def _endpoint_variables(spec: RuntimeSpec) -> list[Manifest]:
+    if spec.management_endpoint:
+        return []
+    return [{"name": "MESH_RUNTIME_ENDPOINT", "value": _DEFAULT_ENDPOINT}]
+
+
+def _mounts(own: Iterable[Manifest], common: Iterable[Manifest]) -> list[Manifest]:
+    """One mount for each path. A socket in /tmp, for one, makes that folder shared."""
+    return list({str(each.get("mountPath")): each for each in (*own, *common)}.values())
+
+
+def _model_server(
+    site: Site, spec: RuntimeSpec, container: Manifest, mounts: Iterable[Manifest]
+) -> Manifest:
+    defaults: Manifest = {"securityContext": {"capabilities": {"drop": ["ALL"]}}}
+    env = [*container.get("env", ()), *_endpoint_variables(spec)]
+    if not container.get("image"):
+        container = {"imagePullPolicy": "IfNotPresent", **container, "image": site.image}
+        limit = str(site.config.grpc_max_message_size_bytes)
+        if all(each["name"] != "MESH_MAX_MESSAGE_BYTES" for each in env):
+            env.append({"name": "MESH_MAX_MESSAGE_BYTES", "value": limit})
+    return {
+        **defaults,
+        **container,
+        "env": env,
+        "volumeMounts": _mounts(container.get("volumeMounts", ()), mounts),
+        # Holds back this container's SIGTERM until the agent has drained.
+        "lifecycle": {"preStop": shared.status_request(site, "/prestop")},
+    }
+
+
+def _agent(site: Site, spec: RuntimeSpec, mounts: Iterable[Manifest]) -> Manifest:
+    args = [
+        "agent",
+        f"--runtime={spec.name}",
+        "--id=$(POD_NAME)",
+        "--advertise-host=$(POD_IP)",
+        f"--grpc-port={AGENT_PORT}",
+        f"--drain-grace={_DRAIN_GRACE_S}",
+        "--models-dir=/models",
+        "--cache-dir=/models/.cache",  # on the same volume, a model moves there by a rename
+        f"--cache-bytes={_CACHE_BYTES}",
+        "--storage-config=/storage-config",
+        *(["--ambient-credentials"] if site.config.ambient_credentials else []),
+    ]
+    agent = shared.role_container(
+        site, AGENT, args, {"grpc": AGENT_PORT}, site.config.model_mesh_resources
+    )
+    agent["env"] += [
+        shared.field_variable("POD_NAME", "metadata.name"),
+        shared.field_variable("POD_IP", "status.podIP"),
+        *_endpoint_variables(spec),
+    ]
+    own = (
+        *agent["volumeMounts"],
+        mount("storage-config", "/storage-config", read_only=True),
+    )
+    return agent | {"volumeMounts": _mounts(own, mounts)}

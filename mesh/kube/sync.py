@@ -1,0 +1,238 @@
+"""Makes one namespace's registry match Kubernetes, and carries status back.
+
+Runtimes reach the registry before anything that may need them. Nothing is deleted unless both
+sides have been listed in full, and then only if the controller put it there.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import structlog
+
+from mesh import resources
+from mesh.client import AsyncClient
+from mesh.core.status import WAITING_FOR_POD
+from mesh.errors import Code, MeshError
+from mesh.kube import declared as objects
+from mesh.kube import status as statuses
+from mesh.kube.api import tolerate
+from mesh.kube.cluster import Cluster
+from mesh.kube.config import Config
+from mesh.kube.declared import KINDS, MANAGER, RUNTIME_KINDS, SERVICE_KINDS, Declared, Key
+from mesh.kube.link import Link
+from mesh.kube.writer import Writer
+from mesh.registry.queue import WorkQueue
+from mesh.resources.specs import Manifest, ServiceSpec
+
+log = structlog.get_logger()
+
+_WORKERS = 8
+_REFUSALS = (Code.ALREADY_EXISTS, Code.FAILED_PRECONDITION, Code.INVALID_ARGUMENT)
+# A name can be held by a bare vmodel, and we do not watch those.
+_RETRY_REFUSED_S = 30
+# Long enough to reach another server when one stops.
+_OUTAGE_GRACE_S = 10
+
+
+class Sync:
+    def __init__(
+        self,
+        cluster: Cluster,
+        writer: Writer,
+        namespace: str,
+        config: Callable[[], Config],
+        runtimes_changed: Callable[[], None],
+    ) -> None:
+        self._cluster, self._writer, self._namespace = cluster, writer, namespace
+        self._config, self._runtimes_changed = config, runtimes_changed
+        self._queue: WorkQueue[Key] = WorkQueue()
+        self._refused: dict[Key, tuple[Manifest, str]] = {}
+        self._unchecked_runtimes: set[Key] = set()
+        self._unplaced: set[Key] = set()  # services for which the registry has no runtime
+        self._runtimes_first = asyncio.Lock()
+        self.link = Link(self._registry_changed, self.touch_all)
+        # By runtime, why its Deployment could not be written.
+        self.launch_problems: dict[str, str] = {}
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.link.run())
+            tasks.create_task(self._queue.run(self._reconcile, _WORKERS))
+
+    def touch(self, key: Key) -> None:
+        if key[0] in RUNTIME_KINDS:
+            self._unchecked_runtimes.add(key)
+            self._runtimes_changed()
+            while self._unplaced:
+                self._queue.add(self._unplaced.pop())
+        self._queue.add(key)
+
+    def touch_all(self) -> None:
+        declared = dict(self._cluster.all_declared(self._namespace, *KINDS))
+        # Leftovers go first, since one may hold a name that is wanted.
+        for key in [*(self.link.objects.keys() - declared.keys()), *declared]:
+            self.touch(key)
+
+    def has_all_services(self) -> bool:
+        """Whether the registry knows of every service that might need a pod."""
+        return all(
+            key in self.link.objects or key in self._refused or declared.problem
+            for key, declared in self._cluster.all_declared(self._namespace, *SERVICE_KINDS)
+        )
+
+    async def withdraw(self) -> None:
+        """Says in each status that the namespace is no longer served."""
+        if self.link.target is None or self._cluster.is_shared(self._namespace, self._config()):
+            return
+        message = (
+            f"Namespace {self._namespace} is not labelled {self._config().namespace_label}=true"
+        )
+        for (kind, _), declared in list(self._cluster.all_declared(self._namespace, *KINDS)):
+            if kind != "ClusterServingRuntime":
+                status = statuses.pending(kind, "NotServed", message)
+                await self._writer.set_status(declared.source, _observed(status, declared))
+
+    def _registry_changed(self, key: Key) -> None:
+        self.touch(key)
+        if key not in self.link.objects or key[0] == "Experiment":
+            for refused in self._refused:
+                self.touch(refused)
+
+    async def _reconcile(self, key: Key) -> None:
+        try:
+            if client := self.link.client:
+                await self._push_runtimes(client, key)
+                if key[0] not in RUNTIME_KINDS:
+                    await self._push(client, key)
+        except MeshError as error:
+            await self._report(key, failure=error.message)
+            raise
+        await self._report(key)
+
+    async def _push_runtimes(self, client: AsyncClient, key: Key) -> None:
+        async with self._runtimes_first:
+            if key[0] in RUNTIME_KINDS:
+                self._unchecked_runtimes.add(key)
+            while self._unchecked_runtimes:
+                runtime = self._unchecked_runtimes.pop()
+                try:
+                    await self._push(client, runtime)
+                except BaseException:
+                    self._unchecked_runtimes.add(runtime)
+                    raise
+
+    async def _push(self, client: AsyncClient, key: Key) -> None:
+        if client is not self.link.client:
+            return  # the next connection touches every key
+        declared, stored = self._cluster.declared(self._namespace, key), self.link.objects.get(key)
+        if stored and _is_leftover(stored, declared):
+            await self._delete(client, key, declared)
+        if not declared or not declared.manifest or objects.reflects(stored, declared):
+            self._refused.pop(key, None)
+            return
+        try:
+            (result,) = await client.apply(declared.manifest, manager=MANAGER)
+        except MeshError as error:
+            if error.code not in _REFUSALS:
+                raise
+            self._refused[key] = declared.manifest, error.message
+            self._queue.add_after(key, _RETRY_REFUSED_S)
+            return
+        self._refused.pop(key, None)
+        if result.action != "unchanged":
+            log.info(result.action, kind=key[0], namespace=self._namespace, name=key[1])
+            for warning in resources.warnings(declared.source):
+                await self._writer.announce(declared.source, "Warning", "Ignored", warning)
+
+    async def _delete(self, client: AsyncClient, key: Key, declared: Declared | None) -> None:
+        with tolerate(Code.NOT_FOUND):
+            # Our copy may not yet show that we have replaced the leftover with its namesake.
+            if declared and not _is_leftover(await client.get(*key), declared):
+                return
+            if await client.delete(*key, manager=MANAGER):
+                log.info("deleted", kind=key[0], namespace=self._namespace, name=key[1])
+
+    async def _report(self, key: Key, failure: str = "") -> None:
+        kind, config = key[0], self._config()
+        declared = self._cluster.declared(self._namespace, key)
+        if not declared or not self.link.target or kind == "ClusterServingRuntime":
+            return
+        if self._cluster.is_shared(self._namespace, config):
+            if declared.problem:
+                await self._writer.announce(
+                    declared.source, "Warning", "InvalidSpec", declared.problem
+                )
+            return
+        if self.link.client:
+            status = self._status(key, declared, failure)
+        else:
+            status = self._status_in_outage(key, declared)
+        if failure:
+            await self._writer.announce(declared.source, "Warning", "NotApplied", failure)
+        if status is None:
+            return
+        status = statuses.with_urls(
+            kind, statuses.for_kserve(kind, status), config, self._namespace
+        )
+        if statuses.blames_runtime(kind, status):
+            status = await self._confirmed(key, declared, status)
+        await self._writer.set_status(declared.source, status)
+
+    def _status(self, key: Key, declared: Declared, failure: str) -> Manifest | None:
+        """None while the registry is about to catch up."""
+        kind, name = key
+        stored = self.link.objects.get(key)
+        if stored and not objects.is_from(stored, declared.source):
+            stored = None
+        refused, refusal = self._refused.get(key, (None, ""))
+        if cause := declared.problem or (refusal if refused == declared.manifest else ""):
+            return _observed(statuses.invalid(kind, stored and stored["status"], cause), declared)
+        if stored and (failure or objects.reflects(stored, declared)):
+            status: Manifest = stored["status"]
+            if kind == "ServingRuntime" and name in self.launch_problems:
+                status = status | statuses.pending(kind, "CannotDeploy", self.launch_problems[name])
+            return status | {"observedGeneration": objects.generation_of(stored)}
+        if failure:
+            return _observed(statuses.pending(kind, "NotApplied", failure), declared)
+        return None
+
+    def _status_in_outage(self, key: Key, declared: Declared) -> Manifest | None:
+        if not self.link.problem:
+            return None
+        last = declared.source.get("status")
+        left_s = self.link.down_since + _OUTAGE_GRACE_S - time.monotonic()
+        if last and left_s > 0:
+            self._queue.add_after(key, left_s)
+            return None
+        status = statuses.unknown(key[0], last, self.link.problem)
+        if declared.problem:
+            return _observed(statuses.invalid(key[0], status, declared.problem), declared)
+        return _observed({}, declared) | status
+
+    async def _confirmed(self, key: Key, declared: Declared, status: Manifest) -> Manifest:
+        """The registry says that no runtime fits. Kubernetes may have one that is on its way."""
+        if not isinstance(declared.spec, ServiceSpec):
+            return status
+        self._unplaced.add(key)
+        # A status that stands needs no new proof, unless our own watch has seen a runtime since.
+        watched = (each for _, each in self._cluster.all_declared(self._namespace, *RUNTIME_KINDS))
+        stands = self._writer.has_status(declared.source, status)
+        if stands and not objects.runtime_for(declared.spec, watched):
+            return status
+        runtimes = await self._cluster.live_runtimes(self._namespace)
+        if runtime := objects.runtime_for(declared.spec, runtimes):
+            message = ": ".join(filter(None, (WAITING_FOR_POD, runtime.problem)))
+            return statuses.awaiting_runtime(key[0], status, message)
+        return status
+
+
+def _is_leftover(stored: Manifest, declared: Declared | None) -> bool:
+    """Whether we put it there for an object that has since been deleted, and maybe recreated."""
+    return objects.is_managed(stored) and not (
+        declared and objects.is_from(stored, declared.source)
+    )
+
+
+def _observed(status: Manifest, declared: Declared) -> Manifest:
+    return status | {"observedGeneration": declared.source["metadata"]["generation"]}

@@ -1,0 +1,140 @@
+import pytest
+
+from mesh import resources
+from mesh.kube import credentials
+from mesh.kube.config import parse_config
+from mesh.kube.declared import declare
+from mesh.kube.defaults import default_runtimes
+from mesh.kube.runtime_pods import runtime_objects
+from mesh.kube.server_pods import server_objects, service
+from mesh.kube.site import Site
+from tests.support.kube import runtime
+
+HPA = {"serving.kserve.io/autoscalerClass": "hpa", "serving.kserve.io/max-scale": "5"}
+
+
+def site(settings=""):
+    files = frozenset({"ca.crt", "tls.crt", "tls.key"})
+    return Site("team", "home", "mesh:1", parse_config(settings)[0], files, files)
+
+
+def objects(manifest, settings="", claims=(), wanted=1, current=0):
+    spec = resources.parse(manifest)
+    return runtime_objects(
+        site(settings), manifest, spec, uid="u", claims=claims, wanted=wanted, current=current
+    )
+
+
+def template(manifest, **settings):
+    return objects(manifest, **settings)[0]["spec"]["template"]
+
+
+def mounts(container):
+    return {each["mountPath"] for each in container["volumeMounts"]}
+
+
+def test_credentials_are_mounted_in_the_agent_only_and_it_has_no_admin_token():
+    pod = template(runtime("r"), claims=["models.v1"])["spec"]
+    server, agent = pod["containers"]
+    assert mounts(server) == {"/models", "/pvc_mounts/models.v1"}
+    assert mounts(agent) > mounts(server) | {"/storage-config", "/etc/mesh/store"}
+    volumes = {each["name"]: each for each in pod["volumes"]}
+    assert [each["key"] for each in volumes["mm-credentials"]["secret"]["items"]] == ["peer-token"]
+    assert pod["automountServiceAccountToken"] is False
+
+
+def test_the_users_pod_fields_are_kept_but_cannot_change_the_selector():
+    body = {
+        "nodeSelector": {"gpu": "yes"},
+        "tolerations": [{"key": "gpu"}],
+        "volumes": [{"name": "scratch", "emptyDir": {}}],
+        "labels": {"team": "a", "name": "other"},
+        "imagePullSecrets": [{"name": "b"}],
+    }
+    settings = "{imagePullSecrets: [{name: a}], serviceAccountName: sa, runtimePodLabels: {x: y}}"
+    built = template(runtime("r", **body), settings=settings)
+    pod, labels = built["spec"], built["metadata"]["labels"]
+    assert (pod["nodeSelector"], pod["tolerations"]) == (body["nodeSelector"], body["tolerations"])
+    assert body["volumes"][0] in pod["volumes"]
+    assert pod["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+    assert pod["serviceAccountName"] == "sa"
+    assert labels.items() >= {"team": "a", "x": "y", "name": "modelmesh-serving-r"}.items()
+
+
+def test_a_sockets_folder_is_shared_even_if_the_agent_has_its_own_there():
+    for container in template(runtime("r", grpcEndpoint="unix:///tmp/s"))["spec"]["containers"]:
+        at_tmp = [each["name"] for each in container["volumeMounts"] if each["mountPath"] == "/tmp"]
+        assert at_tmp == ["domain-socket"]
+
+
+def test_pods_are_replaced_only_by_changes_that_they_would_not_otherwise_see():
+    before = template(runtime("r", grpcEndpoint="port:1"))
+    assert template(runtime("r", grpcEndpoint="port:2")) != before
+    assert template(runtime("r", grpcEndpoint="port:1", supportedModelFormats=[])) == before
+
+
+def test_long_names_fit_a_label_and_stay_distinct():
+    names = {objects(runtime("r" * 80 + end))[0]["metadata"]["name"] for end in "ab"}
+    assert [len(name) for name in names] == [63, 63]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "current", "replicas", "autoscalers"), [(2, 0, 1, 1), (2, 4, 4, 1), (0, 4, 0, 0)]
+)
+def test_an_hpa_has_the_count_except_at_zero(wanted, current, replicas, autoscalers):
+    deployment, *rest = objects(runtime("r", HPA), wanted=wanted, current=current)
+    assert (deployment["spec"]["replicas"], len(rest)) == (replicas, autoscalers)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [
+        (runtime("r", HPA, replicas=2), "cannot be combined with spec.replicas"),
+        (runtime("r", HPA | {"serving.kserve.io/min-scale": "9"}), "at least min-scale"),
+        (runtime("r", HPA | {"serving.kserve.io/metrics": "rps"}), "cpu or memory"),
+        (runtime("r", grpcEndpoint="unix:socket"), "absolute path"),
+        (runtime("r", volumes=[{"name": "models-dir"}]), "reserved"),
+        (
+            runtime("r", containers=[{"name": "c", "volumeMounts": [{"name": "mm-store"}]}]),
+            "reserved",
+        ),
+        (runtime("r", containers=[{"name": "c", "volumeMounts": ["x"]}]), "needs a name"),
+        (runtime("r", containers=[{"name": "c", "volumeMounts": 3}]), "must be a list"),
+        (runtime("r", containers=[{"name": "c", "lifecycle": {}}]), "order of shutdown"),
+    ],
+)
+def test_a_runtime_that_cannot_become_a_pod_is_refused(manifest, cause):
+    source = manifest | {"metadata": manifest["metadata"] | {"uid": "u", "generation": 1}}
+    assert cause in declare(source).problem
+
+
+def test_the_default_runtimes_are_valid_and_draw_no_warning():
+    found = default_runtimes("ServingRuntime")
+    assert [resources.warnings(each) for each in found] == [[], [], []]
+    images = [template(each)["spec"]["containers"][0]["image"] for each in found]
+    assert [image == "mesh:1" for image in images] == [True, False, False]
+
+
+def test_modelmeshs_settings_reach_the_servers_and_the_service():
+    settings = """
+        inferenceServicePort: 9000
+        headlessService: false
+        restProxy: {enabled: false}
+        metrics: {enabled: false}
+        scaleToZero: {enabled: false}
+        enableAccessLogging: true
+        grpcMaxMessageSizeBytes: 99
+        openInference: false
+    """
+    (deployment,) = server_objects(site(settings), 0)
+    flags = set(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
+    assert flags >= {"--grpc-port=9000", "--scale-to-zero-after=-1", "--access-log"}
+    assert flags >= {"--max-message-bytes=99", "--store=etcds://mesh-etcd.home.svc:2379/mesh/team"}
+    assert "--open-inference" not in flags
+    spec = service(site(settings))["spec"]
+    assert (spec["ports"], spec.get("clusterIP")) == ([{"name": "grpc", "port": 9000}], None)
+
+
+def test_broken_storage_entries_do_not_hide_a_claim():
+    entries = {"a": b'{"type": "pvc", "name": "m"}', "b": b"{", "c": b"[]", "d": b"\xff"}
+    assert credentials.storage_claims(entries) == {"m"}

@@ -1,0 +1,286 @@
+"""A real Kubernetes API server and controller manager, and `mesh controller` to run on them."""
+
+import base64
+import json
+import secrets
+import signal
+import ssl
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx2
+import yaml
+
+from tests.support import ROOT, free_port, tool, wait_for
+from tests.support.etcd import ALONE, EtcdProcess
+from tests.support.pki import Authority
+
+DEPLOY = ROOT / "deploy"
+MODELMESH = {"serving.kserve.io/deploymentMode": "ModelMesh"}
+
+
+class Cluster:
+    """A context manager. There is no scheduler and no kubelet; see `tests.support.node`."""
+
+    def __init__(self, folder, host="127.0.0.1"):
+        self.folder, self.host, self.port = Path(folder), host, free_port()
+        self.url = f"https://{host}:{self.port}"
+        self.ca = self.folder / "certs/apiserver.crt"
+        self._token = secrets.token_hex(16)
+        self._admin = self.kubeconfig("admin", self._token)
+        self._stack = ExitStack()
+        self._apiserver = None
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            self._etcd = stack.enter_context(EtcdProcess(*ALONE))
+            _, self._key = Authority(self.folder / "accounts").issue("accounts")
+            (self.folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
+            stack.callback(self.stop_apiserver)
+            self.start_apiserver()
+            stack.callback(lambda: self.http.close())
+            manager = self._spawn(
+                "kube-controller-manager",
+                f"--kubeconfig={self._admin}",
+                "--secure-port=0",
+                "--leader-elect=false",
+                "--controllers=*,-node-lifecycle-controller",  # the test node has no heartbeat
+                f"--service-account-private-key-file={self._key}",
+                f"--root-ca-file={self.ca}",
+            )
+            stack.callback(_kill, manager)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def start_apiserver(self):
+        self._apiserver = self._spawn(
+            "kube-apiserver",
+            f"--etcd-servers=http://{self._etcd.endpoint}",
+            f"--bind-address={self.host}",
+            f"--advertise-address={self.host}",
+            f"--secure-port={self.port}",
+            "--endpoint-reconciler-type=none",
+            f"--cert-dir={self.ca.parent}",
+            "--authorization-mode=RBAC",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+            f"--token-auth-file={self.folder / 'tokens.csv'}",
+            "--service-cluster-ip-range=10.96.0.0/16",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            f"--service-account-key-file={self._key}",
+            f"--service-account-signing-key-file={self._key}",
+        )
+        wait_for(self.ca.with_suffix(".key").exists)
+        self.http = httpx2.Client(
+            base_url=self.url,
+            verify=ssl.create_default_context(cafile=self.ca),
+            headers={"Authorization": f"Bearer {self._token}"},
+            trust_env=False,
+            timeout=60,
+        )
+        wait_for(self._is_ready, 120)
+
+    def stop_apiserver(self):
+        if self._apiserver:
+            _kill(self._apiserver)
+
+    def _is_ready(self):
+        assert self._apiserver.poll() is None, (self.folder / "kube-apiserver.log").read_text()
+        with suppress(httpx2.TransportError):
+            return self.http.get("/readyz").status_code == 200
+
+    def _spawn(self, program, *flags):
+        with (self.folder / f"{program}.log").open("a") as log:
+            return subprocess.Popen([tool(f"conda/bin/{program}"), *flags], stdout=log, stderr=log)
+
+    def kubeconfig(self, name, token, namespace="default"):
+        cluster = {"server": self.url, "certificate-authority": str(self.ca)}
+        context = {"cluster": "test", "user": name, "namespace": namespace}
+        config = {
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": name, "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": context}],
+            "current-context": "test",
+        }
+        path = self.folder / f"{name}.kubeconfig"
+        path.write_text(json.dumps(config))
+        return path
+
+    def kubectl(self, *arguments, stdin=None, check=True):
+        flags = [f"--kubeconfig={self._admin}", f"--cache-dir={self.folder / 'kubectl'}"]
+        command = [tool("conda/bin/kubectl"), *flags, *map(str, arguments)]
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=170)
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    def install(self, kustomization):
+        """Returns kubectl's result, once any CRDs in it can be used."""
+        applied = self.kubectl("apply", "--server-side", "-k", kustomization)
+        wait = ("wait", "--for=condition=Established", "crd", "--all")
+        wait_for(lambda: self.kubectl(*wait, check=False).returncode == 0)
+        return applied
+
+    def overlay(self, name, **kustomization):
+        """A user's own overlay on top of one of ours."""
+        folder = self.folder / f"overlay-{secrets.token_hex(4)}"
+        folder.mkdir()
+        base = "../" * (len(folder.resolve().parts) - 1) + str(DEPLOY / "overlays" / name)[1:]
+        text = yaml.safe_dump({"resources": [base], **kustomization})
+        (folder / "kustomization.yaml").write_text(text)
+        return folder
+
+    def namespace(self, name, **labels):
+        """Creates it if need be."""
+        namespace = Namespace(self, name)
+        metadata = {"name": name, "labels": labels}
+        namespace.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        return namespace
+
+
+class Namespace:
+    """Writes go through kubectl, as a user's do. Reads are polled, so they go to the API."""
+
+    _PATHS = {  # noqa: RUF012
+        "isvc": "apis/serving.kserve.io/v1beta1 inferenceservices",
+        "predictor": "apis/serving.kserve.io/v1alpha1 predictors",
+        "servingruntime": "apis/serving.kserve.io/v1alpha1 servingruntimes",
+        "experiment": "apis/serving.mesh.dev/v1alpha1 experiments",
+        "deployment": "apis/apps/v1 deployments",
+        "hpa": "apis/autoscaling/v2 horizontalpodautoscalers",
+        "pdb": "apis/policy/v1 poddisruptionbudgets",
+        "networkpolicy": "apis/networking.k8s.io/v1 networkpolicies",
+        "lease": "apis/coordination.k8s.io/v1 leases",
+    }
+
+    def __init__(self, cluster, name):
+        self.cluster, self.name = cluster, name
+
+    def kubectl(self, *arguments, **settings):
+        return self.cluster.kubectl(f"--namespace={self.name}", *arguments, **settings)
+
+    def apply(self, *manifests):
+        self.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(manifests))
+
+    def wait_ready(self, *objects):
+        done = self.kubectl(
+            "wait", "--for=condition=Ready", "--timeout=150s", *objects, check=False
+        )
+        assert done.returncode == 0, self.kubectl("get", "-o=wide", *objects).stdout
+
+    def path(self, kind):
+        prefix, plural = self._PATHS.get(kind, f"api/v1 {kind}s").split()
+        return f"/{prefix}/namespaces/{self.name}/{plural}"
+
+    def get(self, kind, name):
+        response = self.cluster.http.get(f"{self.path(kind)}/{name}")
+        return None if response.status_code == 404 else response.raise_for_status().json()
+
+    def list(self, kind):
+        items = self.cluster.http.get(self.path(kind)).raise_for_status().json()["items"]
+        return {each["metadata"]["name"]: each for each in items}
+
+    def status(self, name, kind="isvc"):
+        return (self.get(kind, name) or {}).get("status", {})
+
+    def ready(self, name, kind="isvc"):
+        """The Ready condition, or {} until it is about the object's latest generation."""
+        found = self.get(kind, name)
+        status = found.get("status", {})
+        if status.get("observedGeneration") != found["metadata"]["generation"]:
+            return {}
+        return next(each for each in status["conditions"] if each["type"] == "Ready")
+
+    def wait_reason(self, name, reason, kind="isvc"):
+        def condition():
+            return (ready := self.ready(name, kind)).get("reason") == reason and ready
+
+        try:
+            return wait_for(condition)
+        except AssertionError:
+            raise AssertionError(f"{name} is not {reason}: {self.status(name, kind)}") from None
+
+    def events(self, reason):
+        return [each["message"] for each in self.list("event").values() if each["reason"] == reason]
+
+    def secret(self, name):
+        data = wait_for(lambda: self.get("secret", name))["data"]
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+    def configure(self, **settings):
+        data = {"config.yaml": yaml.safe_dump(settings)}
+        self.apply(manifest("v1", "ConfigMap", "model-serving-config", data=data))
+
+
+class Controller:
+    """`mesh controller` as a local process with the rights of the installed ServiceAccount."""
+
+    def __init__(self, home, *flags):
+        token = home.kubectl("create", "token", "mesh-controller").stdout.strip()
+        name = f"controller-{secrets.token_hex(4)}"
+        kubeconfig = home.cluster.kubeconfig(name, token, home.name)
+        self._log, self._port = home.cluster.folder / f"{name}.log", free_port()
+        self._flags = [f"--kubeconfig={kubeconfig}", f"--metrics-port={self._port}", *flags]
+
+    def start(self):
+        command = [sys.executable, "-m", "mesh", "controller", *self._flags]
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+        return self
+
+    def stop(self):
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        try:
+            return self.process.wait(20)
+        finally:
+            _kill(self.process)
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.stop()
+        print(self.log()[-6000:])
+        assert "Traceback" not in self.log()
+
+    def log(self):
+        return self._log.read_text()
+
+    def metric(self, name):
+        """The sum of its series, or None while the controller does not answer."""
+        with suppress(httpx2.TransportError):
+            text = httpx2.get(f"http://127.0.0.1:{self._port}/metrics", trust_env=False).text
+            return sum(
+                float(line.split()[-1]) for line in text.splitlines() if line.startswith(name)
+            )
+
+
+def manifest(api_version, kind, name, annotations=None, **body):
+    metadata = {"name": name, "annotations": annotations or {}}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def runtime(name, annotations=None, kind="ServingRuntime", **spec):
+    """One that runs the built-in model server. Only services that name it are placed on it."""
+    body = {
+        "multiModel": True,
+        "supportedModelFormats": [{"name": "sklearn"}],
+        "containers": [{"name": "server", "command": ["mesh", "runtime"]}],
+    }
+    return manifest("serving.kserve.io/v1alpha1", kind, name, annotations, spec=body | spec)
+
+
+def service(name, uri, runtime=None, format="sklearn", annotations=None, **predictor):
+    model = {"modelFormat": {"name": format}, "storageUri": str(uri)}
+    model |= {"runtime": runtime} if runtime else {}
+    spec = {"predictor": {"model": model, **predictor}}
+    annotations = MODELMESH | (annotations or {})
+    return manifest("serving.kserve.io/v1beta1", "InferenceService", name, annotations, spec=spec)
+
+
+def _kill(process):
+    process.kill()
+    process.wait()
