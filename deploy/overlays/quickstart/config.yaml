@@ -1,0 +1,1 @@
+podsPerRuntime: 1
