@@ -85,6 +85,14 @@ def runtime(
 
     It serves scikit-learn, XGBoost, LightGBM, ONNX and custom Python models for one agent.
     """
+    if sys.platform == "linux" and "PYTHONMALLOC" not in os.environ:
+        # Python's own allocator keeps a whole MiB for one live object, so under churn it would
+        # hold on to unloaded models' memory. The C heap can be counted and trimmed.
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            {**os.environ, "PYTHONMALLOC": "malloc"},
+        )
     # Before numpy loads. Otherwise every worker thread would bring a pool of its own.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ.setdefault(variable, "1")

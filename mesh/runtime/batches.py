@@ -35,7 +35,7 @@ def run(model: Model, jobs: Sequence[Job]) -> None:
         except Exception as error:
             job.result = _failure(error)
         else:
-            likeness = _likeness(query) if len(jobs) > 1 else None
+            likeness = _likeness(query) if model.batchable and len(jobs) > 1 else None
             groups[likeness or id(job)].append((job, query))
     for members in groups.values():
         _answer(model, members)

@@ -21,7 +21,9 @@ MAX_BATCH = 128
 MAX_BATCH_BYTES = 1 << 20
 
 # A quicker run is mostly Python, which a second thread would only fight for the interpreter.
-_WORTH_ANOTHER_THREAD_S = 0.005
+_QUICK_S = 0.003
+# Quick calls that cannot be joined still share the trip to a thread, which costs more than they do.
+_QUICK_CALLS_PER_TRIP = 16
 
 
 class Call(batches.Job, Protocol):
@@ -42,7 +44,7 @@ class Workers:
 
 
 class Lane:
-    __slots__ = ("_bytes", "_drained", "_running", "_slow", "_waiting", "_workers", "model")
+    __slots__ = ("_bytes", "_drained", "_quick", "_running", "_waiting", "_workers", "model")
 
     def __init__(self, model: Model, workers: Workers) -> None:
         self.model = model
@@ -50,7 +52,7 @@ class Lane:
         self._waiting: dict[Call, None] = {}  # in order of arrival
         self._bytes = 0
         self._running = 0
-        self._slow = True
+        self._quick = False
         self._drained: asyncio.Future[None] | None = None
 
     def add(self, call: Call) -> None:
@@ -75,9 +77,9 @@ class Lane:
 
     def _start(self) -> None:
         model, workers = self.model, self._workers
-        limit = model.concurrency if self._slow or not model.batchable else 1
-        while self._waiting and self._running < limit:
-            batch = self._take(MAX_BATCH if model.batchable else 1)
+        threads, unjoined = (1, _QUICK_CALLS_PER_TRIP) if self._quick else (model.concurrency, 1)
+        while self._waiting and self._running < threads:
+            batch = self._take(MAX_BATCH if model.batchable else unjoined)
             self._running += 1
             workers.running += 1
             workers.batches += 1
@@ -109,7 +111,8 @@ class Lane:
     def _ran(self, batch: list[Call], cpu_s: float) -> None:
         self._running -= 1
         self._workers.running -= 1
-        self._slow = cpu_s > _WORTH_ANOTHER_THREAD_S
+        runs = 1 if self.model.batchable else len(batch)
+        self._quick = self.model.steady and cpu_s / runs < _QUICK_S
         for call in batch:
             call.finish(call.result)
         self._start()

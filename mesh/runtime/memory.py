@@ -96,7 +96,9 @@ def deep_size(*roots: object) -> int:
         ):
             continue
         seen[id(item)] = item
-        total += sys.getsizeof(item, 0)
+        total += (sys.getsizeof(item, 0) + 15) // 16 * 16
+        if isinstance(item, dict):
+            pending.extend(dict.keys(item))  # the collector does not follow strings
         if isinstance(item, np.ndarray):
             pending.append(item.base)
             if item.dtype.kind == "O":

@@ -36,6 +36,8 @@ class Model(ABC):
     batchable = False
     # How many threads may be in `predict` at once.
     concurrency = 1
+    # `predict` only computes, so the time that it last took is a guide to the next.
+    steady = True
     size_bytes = 0
     # How many entries of `sys.modules` are its own code and not a library's.
     own_modules = 0

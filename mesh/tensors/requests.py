@@ -93,9 +93,9 @@ def _parse(text: bytes) -> _Request:
         except (msgspec.DecodeError, UnicodeDecodeError):
             if not text.strip():
                 raise ValueError("it is empty; send a JSON object with `inputs`") from None
-            # Slower, but it reads byte order marks, UTF-16 and the bare NaN that Python writes,
-            # and its errors give a line and a column.
-            return msgspec.convert(json.loads(text), _Request)
+            # Slower, but it reads byte order marks, UTF-16, the bare NaN that Python writes and
+            # a shape of [2.0], and its errors give a line and a column.
+            return msgspec.convert(json.loads(text), _Request, strict=False)
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
     except json.JSONDecodeError as error:

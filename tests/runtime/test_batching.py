@@ -122,7 +122,7 @@ async def test_an_onnx_graph_that_mixes_rows_is_not_batched(service, tmp_path):
         g (double[N] x) => (double[N] y) { y = Softmax<axis = 0>(x) }""")
     onnx.save(graph, tmp_path / "model.onnx")
     await load(service, tmp_path)
-    assert await together(service, [request("m", x=[1.0])] * 2) == [{"y": 1}] * 2
+    assert await together(service, [request("m", x=[1.0])] * 40) == [{"y": 1}] * 40
     onnx.helper.set_model_props(graph, {"batchable": "true"})
     onnx.save(graph, tmp_path / "model.onnx")
     await load(service, tmp_path)

@@ -85,7 +85,7 @@ def test_xgboost_classifier(server, tmp_path, name):
 def test_xgboost_booster_takes_named_columns_in_any_order(server, tmp_path):
     names = list("abcd")
     own = xgboost.train({"nthread": 1}, xgboost.DMatrix(*models.iris_data(), feature_names=names))
-    (tmp_path / "model.bst").write_bytes(own.save_raw("json"))
+    (tmp_path / "model.bst").write_bytes(own.save_raw("json").replace(b"{", b"{\n  ", 1))
     model = server.load(tmp_path)
     wanted = own.predict(xgboost.DMatrix(ROWS, feature_names=names))
     columns = dict(reversed(list(zip(names, ROWS.T, strict=True))))
@@ -108,10 +108,26 @@ def test_lightgbm(server, tmp_path, newline):
     same(server.infer(server.load(tmp_path), x=ROWS)["predict"], own.predict(ROWS))
 
 
-def test_a_damaged_lightgbm_tree_does_not_abort_the_server(server, tmp_path):
-    text = lightgbm.Booster.model_to_string(models.iris_lightgbm(tmp_path / "model.txt"))
-    (tmp_path / "model.txt").write_text(text.replace("num_cat=", "nom_cat="))
-    assert "num_cat" in refusal(server.load, tmp_path)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"linear_tree": True},
+        {"objective": "poisson"},
+        {"boosting": "rf", "bagging_freq": 1, "bagging_fraction": 0.5},
+    ],
+)
+def test_lightgbm_needs_nothing_that_follows_the_trees(server, tmp_path, settings):
+    settings = {"verbose": -1, "num_threads": 1, **settings}
+    own = lightgbm.train(settings, lightgbm.Dataset(*models.iris_data(), params=settings), 3)
+    (tmp_path / "model.txt").write_text(own.model_to_string().partition("ing_fraction")[0])
+    same(server.infer(server.load(tmp_path), x=ROWS)["predict"], own.predict(ROWS))
+
+
+@pytest.mark.parametrize("damage", ["nom_cat=", "\0" * 8])
+def test_a_damaged_lightgbm_tree_does_not_crash_the_server(server, tmp_path, damage):
+    text = models.iris_lightgbm(tmp_path / "model.txt").model_to_string()
+    (tmp_path / "model.txt").write_text(text.replace("num_cat=", damage))
+    assert refusal(server.load, tmp_path).startswith("INVALID_ARGUMENT")
 
 
 @pytest.mark.parametrize("zipmap", [False, True])
@@ -169,7 +185,7 @@ def test_a_wrong_table_is_an_invalid_argument(server, tmp_path, name):
 def test_a_corrupt_file_fails_only_its_own_load(server, tmp_path, name):
     SAVERS[name](tmp_path / name)
     good, whole = server.load(tmp_path), (tmp_path / name).read_bytes()
-    for damaged in (b"", b"<html>404</html>", whole[: len(whole) // 2], whole[:20]):
+    for damaged in (b"<html>404</html>", *(whole[: len(whole) * n // 20] for n in range(10))):
         (tmp_path / name).write_bytes(damaged)
         message = refusal(server.load, tmp_path / name)
         assert message.startswith(f"INVALID_ARGUMENT: cannot load {name!r} as ")

@@ -196,7 +196,7 @@ def sizeable_models(folder):
             def predict(self, inputs):
                 return inputs
     """
-    return [*folder.iterdir(), models.python_model(folder / "python", source)]
+    return [*sorted(folder.iterdir()), models.python_model(folder / "python", source)]
 
 
 @pytest.mark.slow
@@ -217,13 +217,13 @@ def test_sizes_are_real_and_resident_memory_stays_within_capacity_under_churn(tm
                 server.unload(oldest := next(iter(held)))
                 del held[oldest]
             grown = server.resident_bytes() - empty
-            assert grown < capacity * 1.25, path
+            assert grown < capacity * 1.1, path
             assert grown > sum(held.values()) * 0.5 - 4 * MIB, path
             most = max(most, grown)
         assert most > capacity * 0.8
         for model in held:
             server.unload(model)
-        assert server.resident_bytes() - empty < capacity * 0.25
+        assert server.resident_bytes() - empty < capacity * 0.15
 
 
 @pytest.mark.slow

@@ -161,6 +161,7 @@ def test_bodies_as_editors_save_them(encoding):
     [
         (tensor([1, 2, 3, 4], shape=[-1, 2]), tensor([1, 2, 3, 4], shape=[2, 2])),
         (tensor([[1, 2]], shape=[2]), tensor([1, 2])),
+        (tensor([1], shape=[1.0]), tensor([1])),
         (tensor([1.0], "INT8"), tensor([1], "INT8")),
         (tensor([0, 1], "BOOL"), tensor([False, True], "BOOL")),
         (tensor("a", "BYTES", [1]), tensor(["a"], "BYTES")),

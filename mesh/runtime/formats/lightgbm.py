@@ -1,5 +1,6 @@
 """LightGBM models, saved as text by `save_model`."""
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -10,13 +11,13 @@ from mesh.runtime.formats.tabular import Tabular
 
 
 def load(file: Path) -> Tabular:
-    # Reading as text undoes CRLF, which would put every tree at the wrong offset.
-    text = file.read_text(encoding="utf-8-sig")
-    if "\nend of trees" not in text:
-        raise ValueError("it is cut short, or is not a LightGBM text model")
-    # Given the trees' offsets, LightGBM parses in parallel, and aborts the process on an error.
-    header, found, rest = text.partition("\ntree_sizes=")
-    booster = lightgbm.Booster(model_str=header + rest[rest.find("\n") :] if found else text)
+    # LightGBM's parser crashes the process on three kinds of damage: NULs, a cut in the training
+    # parameters that follow the trees, and any error once `tree_sizes` lets it work in parallel.
+    text, end, _ = file.read_text(encoding="utf-8-sig").partition("\nend of trees")
+    if not end or "\0" in text:
+        raise ValueError("the file is cut short, damaged, or not a LightGBM text model")
+    text = re.sub(r"\ntree_sizes=.*", "", text, count=1)
+    booster = lightgbm.Booster(model_str=f"{text}{end}\n\npandas_categorical:null\n")
     predict = partial(booster.predict, num_threads=1)
     model = Tabular({"predict": predict}, booster.num_feature(), booster.feature_name())
     model.batchable = True

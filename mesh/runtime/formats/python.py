@@ -21,6 +21,8 @@ class _Inputs(dict[str, Array]):
 
 
 class _Custom(Model):
+    steady = False
+
     def __init__(self, file: Path, modules: PrivateModules) -> None:
         self._modules = modules
         kind = getattr(modules.run(file), "Model", None)

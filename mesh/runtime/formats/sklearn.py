@@ -15,6 +15,7 @@ from joblib.numpy_pickle import NumpyUnpickler
 from mesh.runtime.formats import import_library
 from mesh.runtime.formats.tabular import Tabular, methods_of
 from mesh.runtime.memory import deep_size
+from mesh.tensors.layout import MAX_RANK
 
 # Code that, once fitted, treats each row by itself. Anything else is never batched.
 _ROW_BY_ROW = re.compile(
@@ -71,7 +72,7 @@ def load(file: Path) -> Tabular:
     model.takes_only_text = _is_vectorizer(estimator)
     model.takes_frames = True
     if custom:
-        model.concurrency, model.max_rank = 1, 32
+        model.concurrency, model.steady, model.max_rank = 1, False, MAX_RANK
     model.size_bytes = deep_size(model)
     return model
 

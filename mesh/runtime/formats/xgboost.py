@@ -8,22 +8,30 @@ import xgboost
 
 from mesh.runtime.formats import FORMATS
 from mesh.runtime.formats.tabular import Tabular, methods_of
+from mesh.runtime.formats.ubjson import check_whole
+
+_WRAPPERS: dict[str, Any] = {
+    "classifier": xgboost.XGBClassifier,
+    "regressor": xgboost.XGBRegressor,
+    "ranker": xgboost.XGBRanker,
+}
 
 
 def load(file: Path) -> Tabular:
     # From bytes, because given a path XGBoost trusts its extension.
     saved = bytearray(file.read_bytes())
-    if not saved:
-        raise ValueError("the file is empty")
+    is_json = saved[:64].lstrip(b"{ \t\r\n").startswith(b'"')
+    if is_json:  # XGBoost tells JSON by its first two bytes
+        saved[: saved.index(b'"')] = b"{"
+    elif not saved or saved.startswith(b"{"):
+        check_whole(saved)
     booster = xgboost.Booster({"nthread": 1}, model_file=saved)
     columns, width = booster.feature_names or (), booster.num_features()
     saved_by = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
     labels = None
-    if saved_by:
-        wrapper = xgboost.XGBClassifier if saved_by == "classifier" else xgboost.XGBRegressor
-        estimator = wrapper(n_jobs=1)
-        booster.set_attr(scikit_learn=None)  # or a ranker would be refused
-        estimator.load_model(booster.save_raw())
+    if saved_by in _WRAPPERS:
+        estimator = _WRAPPERS[saved_by](n_jobs=1)
+        estimator.load_model(saved)
         booster, methods = estimator.get_booster(), methods_of(estimator)
         labels = getattr(estimator, "classes_", None)
     else:
@@ -36,6 +44,7 @@ def load(file: Path) -> Tabular:
     model = Tabular(methods, width, columns, labels)
     model.batchable = True
     model.score_datatype = "FP32"
-    # Measured at 0.7 times the binary form for shallow trees, and 1.5 times for deep ones.
-    model.size_bytes = FORMATS["xgboost"].base_bytes + len(booster.save_raw()) * 3 // 2
+    # Deep trees were measured at 1.5 times their binary form, and at about the size of their JSON.
+    held = len(saved) if is_json else len(saved) * 3 // 2
+    model.size_bytes = FORMATS["xgboost"].base_bytes + held
     return model
