@@ -27,6 +27,7 @@ RELOAD = f"{GROUP}/reload"  # any text; it joins the hash in the model id
 REPLAY = f"{GROUP}/replay"  # "false" if a call must never reach a model twice
 IDLE_SECONDS = f"{GROUP}/idle-seconds"  # scale to zero after this long without a request
 MAX_PODS = f"{GROUP}/max-pods"  # add pods, up to this many, under cache pressure
+DEFAULT = f"{GROUP}/default"  # `mesh up` declared it, and keeps it current while this stays
 
 
 class Format(Struct, frozen=True):

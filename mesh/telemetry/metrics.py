@@ -13,7 +13,27 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-MILLISECONDS = (0.5, 1, 2, 5, 10, 20, 50, 75, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 6e4, 12e4, 3e5)
+MILLISECONDS = (
+    0.5,
+    1,
+    2,
+    5,
+    10,
+    20,
+    50,
+    75,
+    100,
+    200,
+    500,
+    1e3,
+    2e3,
+    5e3,
+    1e4,
+    2e4,
+    6e4,
+    12e4,
+    3e5,
+)
 MESSAGE_BYTES = tuple(128 * 4**n for n in range(8))
 
 # Callers choose method and model names, so series beyond the cap share the label "_other".

@@ -1,14 +1,43 @@
 """Runs an HTTP listener, and the one for /metrics, /ready and /live."""
 
+import ipaddress
 import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import lru_cache
 
 from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mesh.errors import Code, MeshError
+
+
+@lru_cache(maxsize=256)
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+def _no_other_sites(on_loopback: bool) -> Middleware:
+    """Keeps a web page from using its visitor's browser to reach us."""
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        if origin is not None and origin.partition("://")[2] != host:
+            error = "requests from other web sites are refused"
+        # Any other name for a loopback address is how DNS rebinding looks.
+        elif on_loopback and not is_loopback(host.rpartition(":")[0]) and not is_loopback(host):
+            error = "this listener is on loopback: call it localhost or 127.0.0.1"
+        else:
+            return await handler(request)
+        return web.json_response({"error": error}, status=403)
+
+    return check
 
 
 @asynccontextmanager
@@ -22,6 +51,7 @@ async def serve_http(
     grace_s: float = 1,
 ) -> AsyncIterator[int]:
     """Yields the port as bound."""
+    app.middlewares.insert(0, _no_other_sites(is_loopback(host)))
     runner = web.AppRunner(
         app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_s
     )
@@ -61,6 +91,11 @@ def serve_status(
 
     app = web.Application()
     app.add_routes(
-        [web.get("/metrics", metrics), web.get("/live", live), web.get("/ready", readiness), *routes]
+        [
+            web.get("/metrics", metrics),
+            web.get("/live", live),
+            web.get("/ready", readiness),
+            *routes,
+        ]
     )
     return serve_http(app, host, port, tls=tls)

@@ -1,0 +1,184 @@
+"""`mesh.v1.Registry`."""
+
+import asyncio
+import contextlib
+import heapq
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+
+import msgspec
+
+from mesh.api.advice import advise
+from mesh.api.errors import servicer
+from mesh.api.history import History
+from mesh.api.objects import RUNTIMES, SERVICES, names_of, render, table_of
+from mesh.api.watching import Watch
+from mesh.core import declare, vmodels
+from mesh.core.draft import Draft
+from mesh.core.records import Event, Mark
+from mesh.core.status import visible_copies
+from mesh.errors import Code, MeshError
+from mesh.proto import registry_pb2 as pb
+from mesh.registry import backup
+from mesh.registry.registry import Registry
+from mesh.resources import decode, parse
+from mesh.resources.specs import Manifest, Spec
+
+_PAGE_SIZE = 500
+_PAGE_BYTES = 2 << 20
+_CHUNK_BYTES = 1 << 20
+_MAX_BACKUP_BYTES = 2 << 30
+_DESCRIBED_EVENTS = 20
+_DESCRIBED_COPIES = 200
+
+
+@servicer
+class RegistryService:
+    def __init__(self, registry: Registry, history: History) -> None:
+        self._registry, self._view, self._history = registry, registry.view, history
+
+    async def Apply(self, request: pb.ApplyRequest) -> pb.ApplyResponse:
+        checked: list[tuple[Manifest, Spec]] = []
+        for each in request.manifests:
+            manifest = decode(each.json)
+            checked.append((manifest, parse(manifest)))
+            await _breathe(len(checked))
+        # Runtimes first, so that no service is ever shown to lack one that came with it.
+        order = sorted(range(len(checked)), key=lambda n: checked[n][1].kind not in RUNTIMES)
+        plans = [
+            partial(declare.apply, manifest=manifest, spec=spec, manager=request.manager)
+            for manifest, spec in checked
+        ]
+        if len(plans) > 1:
+            # A name that is taken should refuse the whole request, not its second half.
+            await self._registry.sync()
+            for count, plan in enumerate(plans, 1):
+                plan(Draft(self._view, time.time()))
+                await _breathe(count)
+        actions = {n: await self._registry.change(plans[n]) for n in order}
+        return pb.ApplyResponse(
+            results=[
+                pb.ApplyResponse.Result(kind=spec.kind, name=spec.name, action=actions[n])
+                for n, (_, spec) in enumerate(checked)
+            ]
+        )
+
+    async def Get(self, request: pb.Reference) -> pb.Object:
+        await self._registry.sync()
+        return self._object(request.kind, request.name)
+
+    async def List(self, request: pb.ListRequest) -> pb.ListResponse:
+        await self._registry.sync()
+        size, after = min(request.page_size or _PAGE_SIZE, _PAGE_SIZE), request.page_token
+        names = heapq.nsmallest(
+            size + 1, (n for n in names_of(self._view, request.kind) if n > after)
+        )
+        response, size_bytes = pb.ListResponse(), 0
+        for count, name in enumerate(names):
+            if count == size or size_bytes > _PAGE_BYTES:
+                response.next_page_token = names[count - 1]
+                break
+            response.objects.append(self._object(request.kind, name))
+            size_bytes += response.objects[-1].ByteSize()
+        return response
+
+    async def Watch(self, request: pb.WatchRequest) -> AsyncIterator[pb.WatchEvent]:
+        watch = Watch(self._registry, request.kinds, request.name)
+        await self._registry.sync()
+        async with contextlib.aclosing(watch.events()) as events:
+            async for event in events:
+                yield event
+
+    async def Delete(self, request: pb.DeleteRequest) -> pb.DeleteResponse:
+        kind, name = request.kind, request.name
+        table_of(self._view, kind)
+
+        def plan(draft: Draft) -> bool:
+            if kind == "Pod":
+                raise MeshError(Code.INVALID_ARGUMENT, "a pod is not deleted: use `mesh drain`")
+            if kind in ("Model", "VModel"):
+                remove = vmodels.unregister if kind == "Model" else vmodels.delete_vmodel
+                return not request.manager and remove(draft, name)
+            return declare.delete(draft, kind, name, request.manager)
+
+        return pb.DeleteResponse(deleted=await self._registry.change(plan))
+
+    async def Describe(self, request: pb.Reference) -> pb.Description:
+        await self._registry.sync()
+        view, kind, name = self._view, request.kind, request.name
+        described = pb.Description(object=self._object(kind, name))
+        vmodel = view.vmodels.get(name) if kind in (*SERVICES, "VModel") else None
+        ids = [name] if kind == "Model" else [vmodel.active, vmodel.target] if vmodel else []
+        copies = [(id, name, copy) for id, copy in view.copies_on.of(name).items() if kind == "Pod"]
+        for id in dict.fromkeys(ids):
+            described.advice.extend(advise(view, id, time.time()))
+            copies += [(id, *item) for item in visible_copies(view, id).items()]
+        if backup.RESTORING in view.marks:
+            described.advice.append(backup.UNFINISHED)
+        for id, pod, copy in copies[:_DESCRIBED_COPIES]:
+            described.copies.add(
+                model=id,
+                pod=pod,
+                state=copy.state.capitalize(),
+                size_bytes=copy.size_bytes,
+                since=copy.since,
+                message=copy.message,
+            )
+        events = list(filter(self._history.about(name), self._history.events))
+        described.events.extend(map(_event, events[-_DESCRIBED_EVENTS:]))
+        return described
+
+    async def Events(self, request: pb.EventsRequest) -> AsyncIterator[pb.Event]:
+        await self._registry.sync()
+        async for event in self._history.read(request.name, request.follow):
+            yield _event(event)
+
+    async def Drain(self, request: pb.NameRequest) -> pb.Object:
+        def plan(draft: Draft) -> pb.Object:
+            draft.assume(self._view.pods, request.name)
+            pod = self._object("Pod", request.name)
+            # Under the pod's own lease, the request goes when the pod does.
+            lease = row.lease if (row := self._view.pods.rows.get(request.name)) else 0
+            draft.put(self._view.drains, request.name, Mark(), lease)
+            return pod
+
+        return await self._registry.change(plan)
+
+    async def Rollback(self, request: pb.NameRequest) -> pb.Object:
+        kind = await self._registry.change(lambda draft: declare.rollback(draft, request.name))
+        return self._object(kind, request.name)
+
+    async def Reload(self, request: pb.NameRequest) -> pb.Object:
+        kind = await self._registry.change(lambda draft: declare.reload(draft, request.name))
+        return self._object(kind, request.name)
+
+    async def Backup(self, request: pb.BackupRequest) -> AsyncIterator[pb.Chunk]:
+        async for data in backup.write_backup(self._registry.store):
+            for start in range(0, len(data), _CHUNK_BYTES):
+                yield pb.Chunk(data=data[start : start + _CHUNK_BYTES])
+
+    async def Restore(self, chunks: AsyncIterator[pb.Chunk]) -> pb.RestoreResponse:
+        data = bytearray()
+        async for chunk in chunks:
+            data += chunk.data
+            if len(data) > _MAX_BACKUP_BYTES:
+                raise MeshError(Code.RESOURCE_EXHAUSTED, "a backup may be 2 GiB at most")
+        written, unchanged = await backup.restore(self._registry, bytes(data))
+        return pb.RestoreResponse(written=written, unchanged=unchanged)
+
+    def _object(self, kind: str, name: str) -> pb.Object:
+        shown = render(self._view, kind, name)
+        if shown is None:
+            raise MeshError(Code.NOT_FOUND, f"there is no {kind} named {name}")
+        return pb.Object(json=msgspec.json.encode(shown).decode())
+
+
+def _event(event: Event) -> pb.Event:
+    return pb.Event(**msgspec.structs.asdict(event))
+
+
+async def _breathe(count: int) -> None:
+    """Lets inference through during a long request."""
+    if count % 50 == 0:
+        await asyncio.sleep(0)

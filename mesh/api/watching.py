@@ -1,0 +1,128 @@
+"""One client's watch. Changes mark objects dirty, so a slow client costs a set, not a backlog."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from functools import partial
+
+import msgspec
+
+from mesh.api.objects import RUNTIMES, SERVICES, names_of, render, table_of
+from mesh.core.records import Pod
+from mesh.core.view import Change
+from mesh.proto import registry_pb2 as pb
+from mesh.registry.registry import Registry
+
+_SLICE = 100
+
+
+class Watch:
+    def __init__(self, registry: Registry, kinds: Sequence[str], name: str) -> None:
+        self._mirror, self._view, self._name = registry.mirror, registry.view, name
+        self._tables = {kind: table_of(self._view, kind) for kind in kinds}
+        self._dirty: OrderedDict[tuple[str, str], None] = OrderedDict()
+        # Changes that may touch many models, to be spelled out away from the mirror's path.
+        self._pods: set[str] = set()
+        self._runtimes: set[str] = set()
+        self._everything = True
+        self._sent: dict[tuple[str, str], int] = {}
+        self._wake = asyncio.Event()
+
+    async def events(self) -> AsyncGenerator[pb.WatchEvent, None]:
+        synced = False
+        with self._mirror.listening(self._changed):
+            while True:
+                self._wake.clear()
+                await self._spell_out()
+                for count in range(len(self._dirty)):
+                    await self._mirror.until(lambda: True)
+                    if event := self._event(*self._dirty.popitem(last=False)[0]):
+                        yield event
+                    elif count % _SLICE == 0:
+                        await asyncio.sleep(0)
+                if not synced:
+                    synced = True
+                    yield pb.WatchEvent(type=pb.WatchEvent.SYNCED)
+                if not self._dirty:
+                    await self._wake.wait()
+
+    def _event(self, kind: str, name: str) -> pb.WatchEvent | None:
+        shown = render(self._view, kind, name)
+        if shown is None or (kind == "Predictor" and name in self._view.services.bad):
+            gone = self._sent.pop((kind, name), None) is not None
+            return pb.WatchEvent(type=pb.WatchEvent.DELETED, kind=kind, name=name) if gone else None
+        text = msgspec.json.encode(shown).decode()
+        if self._sent.get((kind, name)) == hash(text):
+            return None
+        self._sent[kind, name] = hash(text)
+        return pb.WatchEvent(kind=kind, name=name, object=pb.Object(json=text))
+
+    def _changed(self, change: Change) -> None:
+        view, (table, id, old, new) = self._view, change
+        self._mark([kind for kind, own in self._tables.items() if own is table], id)
+        if table is view.models:
+            self._mark_model(id)
+        elif table is view.copies:
+            self._mark_model(id[0])
+            self._mark(["Pod"], id[1])
+        elif table is view.vmodels:
+            self._mark_vmodel(id)
+            if new:
+                self._mark_model(new.target)
+        elif table is view.pods:
+            self._pods.add(id)
+            if runtime := (new or old) and (new or old).runtime:
+                self._mark(RUNTIMES, runtime)
+                others = [pod for pod_id, pod in view.pods_of.of(runtime).items() if pod_id != id]
+                if not all(_has_twin(pod, others) for pod in (old, new) if pod):
+                    self._runtimes.add(runtime)
+        elif table in (view.scales, view.runtimes, view.cluster_runtimes):
+            self._mark(RUNTIMES, id)
+            self._runtimes.add(id)
+        elif table is view.constraints:
+            self._everything = True
+        else:
+            return
+        self._wake.set()
+
+    def _mark(self, kinds: Iterable[str], name: str) -> None:
+        for kind in kinds:
+            if kind in self._tables and self._name in ("", name):
+                self._dirty[kind, name] = None
+                self._wake.set()
+
+    def _mark_model(self, model_id: str) -> None:
+        self._mark(["Model"], model_id)
+        for name in self._view.referents.of(model_id):
+            self._mark_vmodel(name)
+
+    def _mark_vmodel(self, name: str) -> None:
+        self._mark(["VModel", *SERVICES], name)
+        for experiment in self._view.experiment_specs if "Experiment" in self._tables else ():
+            self._mark(["Experiment"], experiment)
+
+    async def _spell_out(self) -> None:
+        view, everything, pods, runtimes = self._view, self._everything, self._pods, self._runtimes
+        self._everything, self._pods, self._runtimes = False, set(), set()
+        if self._name and (everything or pods or runtimes):
+            self._mark(self._tables, self._name)
+        elif everything:
+            for kind in self._tables:
+                await _in_slices(partial(self._mark, [kind]), sorted(names_of(view, kind)))
+        else:
+            types = {type for runtime in runtimes for type in view.types_on(runtime)}
+            for group in [*map(view.copies_on.of, pods), *map(view.models_of_type.of, types)]:
+                await _in_slices(self._mark_model, list(group))
+
+
+async def _in_slices(mark: Callable[[str], None], names: list[str]) -> None:
+    for count, name in enumerate(names, 1):
+        mark(name)
+        if count % (10 * _SLICE) == 0:
+            await asyncio.sleep(0)
+
+
+def _has_twin(pod: Pod, others: list[Pod]) -> bool:
+    """If so, its coming or going changes nothing for a model that has no copy on it."""
+    facts = (pod.state, pod.capacity_bytes, pod.message)
+    return any((each.state, each.capacity_bytes, each.message) == facts for each in others)

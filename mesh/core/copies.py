@@ -1,0 +1,256 @@
+"""The scheduler's plan for one model: which copies to add, pin and release.
+
+Make before break: a copy on a pod that is leaving, or lost, is released only once its successor
+is loaded. The scheduler never fights an eviction, because an evicted copy leaves no record and
+so no wish for another.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from mesh.core.draft import Draft
+from mesh.core.placement import has_room, open_pods, rank
+from mesh.core.records import Copy, CopyState, Model, Urgency
+from mesh.core.status import is_awaited, is_wanted
+from mesh.core.traffic import Traffic
+from mesh.core.tuning import Tuning
+
+# Keeps a plan within one transaction. Its own writes bring the model back for the rest.
+_MAX_STEPS = 16
+
+
+@dataclass
+class Next:
+    """When to plan again, besides whenever the model's records change."""
+
+    times: list[float] = field(default_factory=list)
+    on_capacity: bool = False
+
+
+def plan_copies(
+    draft: Draft,
+    model_id: str,
+    traffic: Traffic,
+    missing_since: Callable[[str], float],
+    tuning: Tuning,
+) -> Next:
+    row = draft.view.models.rows.get(model_id)
+    if row is None:
+        return Next()
+    plan = _Plan(draft, model_id, row.value, row.created, traffic, tuning)
+    plan.run(missing_since)
+    return plan.next
+
+
+@dataclass
+class _Plan:
+    draft: Draft
+    id: str
+    model: Model
+    generation: int
+    traffic: Traffic
+    tuning: Tuning
+    next: Next = field(default_factory=Next)
+    steps: int = 0
+
+    def run(self, missing_since: Callable[[str], float]) -> None:
+        draft, view = self.draft, self.draft.view
+        copies = view.copies_of.of(self.id)
+        draft.assume_generation(self.id, self.generation)
+        self._remember_size()
+        if not view.runtimes_for(self.model.type):
+            return self._shelve()
+        if view.asleep(self.model):
+            return self._sleep()
+        if self._expire_setbacks():
+            return None
+
+        pods = view.pods_for(self.model)
+        staying: dict[str, Copy] = {}
+        leaving: dict[str, Copy] = {}
+        for pod_id, copy in copies.items():
+            if not copy.held:
+                continue
+            if pod_id not in view.pods.rows and self._before(
+                missing_since(pod_id) + self.tuning.suspect_s
+            ):
+                return None  # it may only have lost its lease
+            stays = pod_id in pods and view.holder(pod_id, copy)
+            (staying if stays else leaving)[pod_id] = copy
+
+        wanted = self._wanted()
+        # Those to keep first: loaded, pinned, and newest, as the older may be on a dead pod.
+        order = sorted(
+            staying,
+            key=lambda pod: (
+                not _loaded(staying[pod]),
+                not staying[pod].pinned,
+                -staying[pod].since,
+            ),
+        )
+        added = self._add(wanted - len(staying), staying, leaving)
+        self._pin(order, staying)
+        self._release_leaving(wanted, staying, leaving, added)
+        self._release_surplus(wanted, order, staying)
+        if self.model.demand and (staying or added):
+            self._set(replace(self.model, demand=None))
+        self.next.on_capacity = len(staying) + len(added) < wanted
+        return None
+
+    def _wanted(self) -> int:
+        policy = self.model.policy
+        if not is_wanted(self.draft.view, self.id, self.model):
+            return 0
+        wanted = max(policy.pinned_copies, self.traffic.earned(self.id, self.draft.now))
+        return min(wanted, policy.max_copies or wanted)
+
+    def _remember_size(self) -> None:
+        view = self.draft.view
+        sizes = [view.copies_of[self.id][pod_id].size_bytes for pod_id in view.loaded_on(self.id)]
+        # Measurements wobble, and a write for each would be wasted.
+        if sizes and abs(max(sizes) - self.model.measured_bytes) > self.model.measured_bytes / 10:
+            self._set(replace(self.model, measured_bytes=max(sizes)))
+
+    def _shelve(self) -> None:
+        """No runtime fits any more. A demand brings the model back when one does."""
+        view = self.draft.view
+        if self.id in view.copies_of and is_wanted(view, self.id, self.model):
+            self._set(replace(self.model, demand=self.model.demand or Urgency.BACKGROUND))
+        for pod_id in view.copies_of.of(self.id):
+            self._release(pod_id, "Released", "no runtime fits the model")
+        self.next.on_capacity = is_wanted(view, self.id, self.model)
+
+    def _sleep(self) -> None:
+        for pod_id, copy in self.draft.view.copies_of.of(self.id).items():
+            if copy.state is not CopyState.FAILED and not self.model.demand:
+                self._release(pod_id, "Released", "the runtime is idle")
+        if is_awaited(self.draft.view, self.id) and self.id not in self.draft.view.copies_of:
+            self._set(replace(self.model, demand=Urgency.URGENT))
+        self.next.on_capacity = is_wanted(self.draft.view, self.id, self.model)
+
+    def _expire_setbacks(self) -> bool:
+        view = self.draft.view
+        expired = {
+            pod_id: copy
+            for pod_id, copy in view.copies_of.of(self.id).items()
+            if not copy.held and not (pod_id in view.pods.rows and self._before(copy.retry_at))
+        }
+        for pod_id in expired:
+            self._release(pod_id)
+        # A service must not look loadable just because its failure aged: find out.
+        failed = any(copy.state is CopyState.FAILED for copy in expired.values())
+        if failed and self.id in view.referents and not view.loaded_on(self.id):
+            demand = self.model.demand or Urgency.BACKGROUND
+            self._set(replace(self.model, demand=demand, measured_bytes=0))
+        return bool(expired)
+
+    def _add(self, count: int, staying: dict[str, Copy], leaving: dict[str, Copy]) -> list[str]:
+        draft, view, model = self.draft, self.draft.view, self.model
+        urgent = (
+            model.demand is Urgency.URGENT
+            or is_awaited(view, self.id)
+            or self.traffic.in_use(self.id, draft.now)
+            or any(copy.urgent for copy in view.copies_of.of(self.id).values() if not copy.held)
+        )
+        if model.demand is Urgency.URGENT and not any(map(_loaded, staying.values())):
+            for pod_id in list(staying)[:1]:
+                self._put(pod_id, replace(staying[pod_id], urgent=True))
+        pods = open_pods(view, self.id, model) if count > 0 else {}
+        added: list[str] = []
+        for pod_id in rank(view, self.id, model, pods)[: min(count, _MAX_STEPS // 2)]:
+            pod, position = pods[pod_id], len(staying) + len(added)
+            pinned = position < model.policy.pinned_copies
+            # Only a model's first copy, or a pinned one, is worth an eviction.
+            if position and not pinned and not has_room(view, model, pod):
+                break
+            draft.assume(view.pods, pod_id)
+            size_bytes = model.size_bytes or pod.default_size_bytes
+            copy = Copy(CopyState.ASSIGNED, pod.incarnation, self.generation, draft.now, size_bytes)
+            self._put(
+                pod_id, replace(copy, urgent=pinned or (urgent and not position), pinned=pinned)
+            )
+            why = f"to replace the copy on {next(iter(leaving))}" if leaving else ""
+            draft.note("Assigned", self.id, pod_id, why)
+            added.append(pod_id)
+        return added
+
+    def _pin(self, order: list[str], staying: dict[str, Copy]) -> None:
+        for position, pod_id in enumerate(order):
+            pinned = position < self.model.policy.pinned_copies
+            if staying[pod_id].pinned != pinned and self._step():
+                self._put(pod_id, replace(staying[pod_id], pinned=pinned))
+
+    def _release_leaving(
+        self, wanted: int, staying: dict[str, Copy], leaving: dict[str, Copy], added: list[str]
+    ) -> None:
+        loaded = [pod_id for pod_id, copy in staying.items() if _loaded(copy)]
+        settled = not added and len(loaded) == len(staying)
+        if loaded and (settled or len(loaded) >= wanted):
+            reason, why = "Moved", f"to {loaded[0]}"
+            self._rely_on(loaded[0])
+        elif settled and self._unwelcome():
+            reason, why = "Evicted", "it is not in use, and other pods are full of models that are"
+        else:
+            return
+        for pod_id in leaving:
+            if pod_id not in added:  # a pod that restarted may have just been given it again
+                self._release(pod_id, reason, why)
+
+    def _unwelcome(self) -> bool:
+        """Whether a background load of it was declined, and it is still not in use."""
+        return not self.traffic.in_use(self.id, self.draft.now) and any(
+            copy.state is CopyState.DECLINED and not copy.urgent
+            for copy in self.draft.view.copies_of.of(self.id).values()
+        )
+
+    def _release_surplus(self, wanted: int, order: list[str], staying: dict[str, Copy]) -> None:
+        tuning = self.tuning
+        if len(order) <= max(self.model.policy.pinned_copies, 1) or not _loaded(staying[order[0]]):
+            return
+        if len(order) <= wanted:
+            # No summary says that traffic has stopped, so look again.
+            self.next.times.append(self.draft.now + min(tuning.steady_gap_s, tuning.scale_down_s))
+            return
+        newest = max(copy.since for copy in staying.values())
+        if len(order) > (self.model.policy.max_copies or len(order)):
+            # A request may have loaded the newest because the other is dead and not yet missed.
+            due, why = newest + tuning.lease_s + tuning.suspect_s, "it has more than maxReplicas"
+        else:
+            due = max(self.traffic.keep_until(self.id, len(order)), newest + tuning.scale_down_s)
+            why = "its traffic needs fewer copies"
+        if not self._before(due):
+            self._rely_on(order[0])
+            self._release(order[-1], "Released", why)
+
+    def _before(self, time: float) -> bool:
+        if self.draft.now < time:
+            self.next.times.append(time)
+        return self.draft.now < time
+
+    def _step(self) -> bool:
+        self.steps += 1
+        return self.steps <= _MAX_STEPS
+
+    def _rely_on(self, pod_id: str) -> None:
+        self.draft.assume(self.draft.view.copies, (self.id, pod_id))
+        self.draft.assume(self.draft.view.pods, pod_id)
+
+    def _put(self, pod_id: str, copy: Copy) -> None:
+        self.draft.put(self.draft.view.copies, (self.id, pod_id), copy)
+
+    def _release(self, pod_id: str, reason: str = "", why: str = "") -> None:
+        if self._step():
+            self.draft.delete(self.draft.view.copies, (self.id, pod_id))
+            if reason:
+                self.draft.note(reason, self.id, pod_id, why)
+
+    def _set(self, model: Model) -> None:
+        if model != self.model:
+            self.model = model
+            self.draft.put(self.draft.view.models, self.id, model)
+
+
+def _loaded(copy: Copy) -> bool:
+    return copy.state is CopyState.LOADED

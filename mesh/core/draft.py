@@ -1,0 +1,68 @@
+"""A transaction being planned against a view.
+
+Whatever is read or written through a draft is compared at commit, so a plan made from a stale
+view fails there and is made again. Reading the view directly assumes nothing.
+"""
+
+from typing import Any, cast
+
+import msgspec
+
+from mesh.core.records import Event, Head, Record
+from mesh.core.tables import HEAD_KEY, K, R, Table, escape
+from mesh.core.view import View
+from mesh.store.protocol import Compare, Delete, DeletePrefix, Op, Put
+
+_MAX_NOTE_CHARS = 1000
+
+
+class Draft:
+    def __init__(self, view: View, now: float) -> None:
+        self.view = view
+        self.now = now
+        self.compares: dict[str, Compare] = {}
+        self.writes: dict[str, tuple[Record | None, int]] = {}
+        self._prefixes: list[str] = []
+        self._events: list[Event] = []
+
+    def assume(self, table: Table[K, Any], id: K) -> str:
+        key = table.key(id)
+        self.compares[key] = Compare(key, "modified", table.revision(id))
+        return key
+
+    def assume_generation(self, model_id: str, generation: int) -> None:
+        """Keeps a late write from bringing back a key of a deleted model."""
+        key = self.view.models.key(model_id)
+        self.compares.setdefault(key, Compare(key, "created", generation))
+
+    def get(self, table: Table[K, R], id: K) -> R | None:
+        key = self.assume(table, id)
+        return cast(R | None, self.writes[key][0]) if key in self.writes else table.get(id)
+
+    def put(self, table: Table[K, R], id: K, record: R, lease: int = 0) -> None:
+        self.writes[self.assume(table, id)] = (record, lease)
+
+    def delete(self, table: Table[K, Any], id: K) -> None:
+        key = self.assume(table, id)
+        if id in table:
+            self.writes[key] = (None, 0)
+        else:
+            self.writes.pop(key, None)
+
+    def delete_model(self, model_id: str) -> None:
+        """With all of its copies, however many there are."""
+        self.delete(self.view.models, model_id)
+        self._prefixes.append(f"{self.view.copies.prefix}{escape(model_id)}/")
+
+    def note(self, reason: str, model: str = "", pod: str = "", message: str = "") -> None:
+        self._events.append(Event(self.now, reason, model, pod, message[:_MAX_NOTE_CHARS]))
+
+    def ops(self) -> list[Op]:
+        ops: list[Op] = [
+            Delete(key) if record is None else Put(key, msgspec.json.encode(record), lease)
+            for key, (record, lease) in self.writes.items()
+        ]
+        ops += map(DeletePrefix, self._prefixes)
+        if ops:
+            ops.append(Put(HEAD_KEY, msgspec.json.encode(Head(tuple(self._events)))))
+        return ops

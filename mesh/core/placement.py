@@ -1,0 +1,44 @@
+"""Where a new copy should go. Gateways and the scheduler share this, and so tend to agree."""
+
+from collections.abc import Mapping
+from hashlib import blake2b
+
+from mesh.core.records import Model, Pod
+from mesh.core.view import View
+
+# Pods on which a model may fail or be declined before the mesh backs off.
+MAX_SETBACKS = 3
+
+
+def big_enough(model: Model, pods: Mapping[str, Pod]) -> dict[str, Pod]:
+    return {pod_id: pod for pod_id, pod in pods.items() if pod.capacity_bytes >= model.size_bytes}
+
+
+def too_big(size_bytes: int, capacity_bytes: int) -> str:
+    return f"the model needs {size_bytes} bytes, and the largest pod holds {capacity_bytes}"
+
+
+def open_pods(view: View, model_id: str, model: Model) -> dict[str, Pod]:
+    """The pods that the scheduler may give the model to."""
+    pods = big_enough(model, view.pods_for(model))
+    setbacks = 0
+    for pod_id, copy in view.copies_of.of(model_id).items():
+        setbacks += not copy.held and pod_id in view.pods.rows
+        if not copy.held or view.holder(pod_id, copy):
+            pods.pop(pod_id, None)
+    return pods if setbacks < MAX_SETBACKS else {}
+
+
+def has_room(view: View, model: Model, pod: Pod) -> bool:
+    free_bytes = pod.capacity_bytes - view.used_bytes[pod.incarnation]
+    return free_bytes >= (model.size_bytes or pod.default_size_bytes)
+
+
+def rank(view: View, model_id: str, model: Model, pods: Mapping[str, Pod]) -> list[str]:
+    """Pods with room first, then by rendezvous hash, which spreads evictions evenly too."""
+
+    def score(pod_id: str) -> tuple[bool, bytes]:
+        digest = blake2b(f"{model_id}\0{pod_id}".encode(), digest_size=8).digest()
+        return has_room(view, model, pods[pod_id]), digest
+
+    return sorted(pods, key=score, reverse=True)

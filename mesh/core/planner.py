@@ -1,0 +1,117 @@
+"""The scheduler without its I/O: which keys a change makes dirty, and the plan for each key."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Literal
+
+from mesh.core.copies import plan_copies
+from mesh.core.draft import Draft
+from mesh.core.pods import PodDefaults, RuntimeClock, plan_pods
+from mesh.core.records import Copy, Model, Pod, Usage, VModel
+from mesh.core.traffic import Traffic
+from mesh.core.tuning import Tuning
+from mesh.core.view import Change, View
+from mesh.core.vmodels import finish_transition
+
+# A "pod" or "capacity" key stands for many models, and is expanded off the watch's path.
+Key = tuple[Literal["model", "vmodel", "runtime", "pod", "capacity", "all"], str]
+
+
+class Planner:
+    def __init__(self, view: View, tuning: Tuning, defaults: PodDefaults, now: float) -> None:
+        self._view, self._tuning, self._defaults = view, tuning, defaults
+        self._traffic = Traffic(tuning, now)
+        self._clocks: dict[str, RuntimeClock] = {}
+        self._missing_since: dict[str, float] = {}
+        # Models that want more copies than they could be given.
+        self._short: dict[str, None] = {}
+
+    def affected(self, change: Change, now: float) -> Iterator[Key]:
+        view, (table, id, old, new) = self._view, change
+        match new or old:
+            case Model(type=type):
+                yield from (("runtime", name) for name in view.runtimes_for(type))
+                if id in self._short or id in view.copies_of or id in view.eager_of_type.of(type):
+                    yield "model", id
+                if new and new.demand:
+                    for name in view.runtimes_for(type):
+                        self._clock(name, now).had_traffic = now
+            case VModel(target=target):
+                yield "vmodel", id
+                yield "model", target
+            case Copy():
+                yield from self._copy_changed(id[0], id[1], gone=new is None)
+            case Pod(runtime=runtime):
+                self._missing_since.pop(id, None)
+                yield from (("pod", id), ("capacity", ""), ("runtime", runtime))
+            case Usage() if new:
+                yield from self._usage_changed(id, new, now)
+            case _ if table is view.constraints:
+                yield "all", ""
+            case _ if table is view.scales:
+                yield from (("runtime", id), ("capacity", ""))
+                yield from (("pod", pod_id) for pod_id in view.pods_of.of(id))
+            case _ if table in (view.runtimes, view.cluster_runtimes):
+                yield "runtime", id
+
+    def expand(self, key: Key) -> Iterator[Key]:
+        view, (kind, name) = self._view, key
+        if kind == "pod":
+            yield from (("model", id) for id in list(view.copies_on.of(name)))
+        elif kind == "capacity":
+            yield from (("model", id) for id in list(self._short))
+        elif kind == "all":
+            yield from (("runtime", runtime) for runtime in list(view.constraints.rows))
+            eager = chain.from_iterable(view.eager_of_type.values())
+            yield from (("model", id) for id in [*eager, *view.copies_of])
+            for id in list(view.vmodels.rows):
+                if (vmodel := view.vmodels.get(id)) and vmodel.in_transition:
+                    yield from (("vmodel", id), ("model", vmodel.target))
+
+    def plan(self, draft: Draft, key: Key) -> float | None:
+        """Returns when to plan this key again, if time alone could change the answer."""
+        (kind, name), now = key, draft.now
+        if kind == "vmodel":
+            finish_transition(draft, name)
+        elif kind == "runtime":
+            if name not in self._view.constraints:
+                self._clocks.pop(name, None)
+                return None
+            return plan_pods(draft, name, self._clock(name, now), self._defaults, self._tuning)
+        elif kind == "model":
+            next = plan_copies(
+                draft,
+                name,
+                self._traffic,
+                lambda pod_id: self._missing_since.setdefault(pod_id, now),
+                self._tuning,
+            )
+            self._short.pop(name, None)
+            if next.on_capacity:
+                self._short[name] = None
+            return min(next.times, default=None)
+        return None
+
+    def _copy_changed(self, model_id: str, pod_id: str, gone: bool) -> Iterator[Key]:
+        view = self._view
+        yield "model", model_id
+        yield from (("vmodel", name) for name in view.referents.of(model_id))
+        if gone and pod_id not in view.copies_on:
+            self._missing_since.pop(pod_id, None)
+            if pod := view.pods.get(pod_id):
+                yield "runtime", pod.runtime
+
+    def _usage_changed(self, pod_id: str, usage: Usage, now: float) -> Iterator[Key]:
+        changed = self._traffic.observe(pod_id, usage, now)
+        # Room for a further copy comes and goes with every eviction; traffic is when it matters.
+        yield from (("model", id) for id in [*changed, *usage.calls.keys() & self._short.keys()])
+        if pod := self._view.pods.get(pod_id):
+            clock = self._clock(pod.runtime, now)
+            if usage.calls:
+                clock.had_traffic = now
+            if usage.pressure:
+                clock.had_pressure, clock.under_pressure = now, True
+                yield "runtime", pod.runtime
+
+    def _clock(self, runtime: str, now: float) -> RuntimeClock:
+        return self._clocks.setdefault(runtime, RuntimeClock(now, now, now, now))

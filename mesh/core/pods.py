@@ -1,0 +1,86 @@
+"""The scheduler's plan for one runtime: how many pods it should have."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from mesh.core.draft import Draft
+from mesh.core.records import PodState, Scale
+from mesh.core.tuning import Tuning
+from mesh.resources.specs import RuntimeSpec
+
+# An added pod goes again only if the rest would then be at most this full.
+_ROOMY = 0.7
+
+
+class PodDefaults(Struct, frozen=True):
+    pods: int = 1
+    # How long a runtime without models keeps its pods. Negative for ever.
+    unused_s: float = 60
+
+
+@dataclass
+class RuntimeClock:
+    """When the leader last saw each thing. All start at the time it first looked."""
+
+    had_models: float
+    had_traffic: float
+    had_pressure: float
+    scaled: float
+    under_pressure: bool = False
+
+
+def plan_pods(
+    draft: Draft, name: str, clock: RuntimeClock, defaults: PodDefaults, tuning: Tuning
+) -> float | None:
+    """Returns when to plan again, if time alone could change the answer."""
+    view, now = draft.view, draft.now
+    spec, old = view.runtime(name), view.scales.get(name)
+    if spec is None or draft.get(view.constraints, name) is None:
+        return None
+    types = view.types_on(name)
+    base = defaults.pods if spec.replicas is None else spec.replicas
+    eager = any(type in view.eager_of_type for type in types)
+    # Copies count too: when another runtime is preferred, they stay until it has them.
+    if types or any(pod_id in view.copies_on for pod_id in view.pods_of.of(name)):
+        clock.had_models = float("inf")
+    else:
+        clock.had_models = min(clock.had_models, now)
+    if eager:
+        clock.had_traffic = now
+
+    unused_at = clock.had_models + defaults.unused_s if defaults.unused_s >= 0 else float("inf")
+    idle_at = clock.had_traffic + spec.idle_s if spec.idle_s else float("inf")
+    was_off = old is None or old.pods == 0
+    again = min(unused_at, idle_at)
+    if spec.problem or now >= unused_at or (was_off and not types and defaults.unused_s >= 0):
+        new, again = Scale(0), float("inf")
+    elif types and not eager and (now >= idle_at or (old and old.asleep)):
+        new, again = Scale(0, asleep=True), float("inf")
+    else:
+        pods = min(max(old.pods if old else 0, base), max(base, spec.max_pods))
+        new = Scale(_follow_pressure(draft, spec, pods, base, clock, tuning))
+        if new.pods > base:
+            again = min(again, now + tuning.scale_down_s)
+    clock.under_pressure = False
+    if new != old:
+        clock.scaled = now
+        draft.put(view.scales, name, new)
+        draft.note("Scaled", message=f"runtime {name} wants {new.pods} pods")
+    return max(again, now + tuning.summary_s) if again < float("inf") else None
+
+
+def _follow_pressure(
+    draft: Draft, spec: RuntimeSpec, pods: int, base: int, clock: RuntimeClock, tuning: Tuning
+) -> int:
+    view, now = draft.view, draft.now
+    ready = [pod for pod in view.pods_of.of(spec.name).values() if pod.state is PodState.READY]
+    used_bytes = sum(view.used_bytes[pod.incarnation] for pod in ready)
+    if len(ready) != pods or not ready:
+        return pods  # the last change has not taken effect
+    # A pod that was just added has not had its chance until it holds something.
+    if clock.under_pressure and all(view.used_bytes[pod.incarnation] for pod in ready):
+        return min(pods + 1, max(base, spec.max_pods))
+    calm = now - max(clock.had_pressure, clock.scaled) >= tuning.scale_down_s
+    fits = used_bytes <= _ROOMY * sum(pod.capacity_bytes for pod in ready[1:])
+    return pods - 1 if pods > base and calm and fits else pods

@@ -1,0 +1,160 @@
+"""The values in the store. A change to these that old readers would misread needs a migration."""
+
+from enum import StrEnum
+
+import msgspec
+from msgspec import Raw, Struct
+
+from mesh.resources.specs import Manifest, Policy
+
+
+class Record(Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Resource(Record, frozen=True):
+    """A manifest as applied. It stays encoded, as few are ever looked at twice."""
+
+    kind: str
+    manifest: Raw
+    generation: int
+    created: float
+    manager: str = ""
+    # Earlier manifests of a service that once took all of its traffic, newest first.
+    history: tuple[Raw, ...] = ()
+
+    def decoded(self) -> Manifest:
+        return msgspec.json.decode(self.manifest, type=Manifest)
+
+
+class Constraints(Record, frozen=True):
+    """What a runtime can serve: each label that a model's type may ask for, and its priority."""
+
+    labels: dict[str, int]
+
+
+class Urgency(StrEnum):
+    BACKGROUND = "background"  # may evict only what has not been used recently
+    URGENT = "urgent"  # may evict any idle copy that is not pinned
+
+
+class Model(Record, frozen=True):
+    """Its generation is the revision that created its key."""
+
+    type: str
+    path: str = ""
+    key: str = ""
+    # The vmodel that brought it into being. Such a model goes with its last reference.
+    made_for: str = ""
+    policy: Policy = Policy()
+    # Set by the first load that succeeds.
+    measured_bytes: int = 0
+    # Asks the scheduler for one copy. It clears this when it has placed one.
+    demand: Urgency | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        """0 if nobody knows yet."""
+        return self.policy.size_bytes or self.measured_bytes
+
+
+class VModel(Record, frozen=True):
+    active: str
+    target: str
+    owner: str = ""
+    # While set, the target gets this share and does not take over.
+    canary_percent: int | None = None
+
+    @property
+    def in_transition(self) -> bool:
+        return self.active != self.target and self.canary_percent is None
+
+
+class CopyState(StrEnum):
+    ASSIGNED = "assigned"  # written by the scheduler; the rest by the agent
+    LOADING = "loading"
+    LOADED = "loaded"
+    FAILED = "failed"
+    DECLINED = "declined"  # there was no room
+
+
+class Copy(Record, frozen=True):
+    """A model on a pod. It outlives the pod, as the reminder to load the model elsewhere."""
+
+    state: CopyState
+    incarnation: str
+    generation: int
+    since: float
+    size_bytes: int = 0
+    urgent: bool = False
+    pinned: bool = False
+    message: str = ""
+    retry_at: float = 0
+
+    @property
+    def held(self) -> bool:
+        """Whether the pod has the model, or is getting it."""
+        return self.state not in (CopyState.FAILED, CopyState.DECLINED)
+
+
+class PodState(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+
+
+class Pod(Record, frozen=True):
+    """Leased. The incarnation changes whenever the model server loses its models."""
+
+    runtime: str
+    incarnation: str
+    address: str
+    state: PodState
+    since: float
+    capacity_bytes: int = 0
+    default_size_bytes: int = 0
+    message: str = ""
+
+
+class Usage(Record, frozen=True):
+    """A pod's periodic summary. Leased."""
+
+    time: float
+    # The most used models, each with its mean number of calls in flight.
+    calls: dict[str, float]
+    # Whether models in recent use had to go, or loads found no room.
+    pressure: bool = False
+
+
+class Scale(Record, frozen=True):
+    """How many pods a runtime should have."""
+
+    pods: int
+    # It has models but no traffic. A demand for one of them wakes it.
+    asleep: bool = False
+
+
+class Event(Record, frozen=True):
+    time: float
+    reason: str
+    model: str = ""
+    pod: str = ""
+    message: str = ""
+
+
+class Head(Record, frozen=True):
+    """Written by every transaction, so its revision tells a mirror how far it must catch up."""
+
+    events: tuple[Event, ...] = ()
+
+
+class Format(Record, frozen=True):
+    version: int
+    # While the store is being migrated to `version`: the last key that is done.
+    migrated_to: str | None = None
+
+
+class Mark(Record, frozen=True):
+    """A key whose presence or revision is the message."""
+
+    note: str = ""

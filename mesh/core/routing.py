@@ -1,0 +1,178 @@
+"""A gateway's two choices: which model a name means, and which pod to ask."""
+
+from collections.abc import Callable, Container, Mapping
+from enum import StrEnum
+
+from msgspec import Struct
+
+from mesh.core.hop import Ask
+from mesh.core.placement import MAX_SETBACKS, big_enough, rank, too_big
+from mesh.core.records import CopyState, Pod, PodState
+from mesh.core.status import canary_share, no_pod, no_runtime, service_problem
+from mesh.core.view import View
+from mesh.errors import Code
+from mesh.resources.specs import ExperimentSpec
+
+
+class Names(StrEnum):
+    """What a caller's name may stand for."""
+
+    MODEL = "model"
+    VMODEL = "vmodel"  # or an experiment
+    ANY = "any"
+
+
+class Resolved(Struct, frozen=True, gc=False):
+    model_id: str
+    candidate: str = ""  # the service that an experiment chose
+    mirror: str = ""  # a service that gets a copy of the request
+
+
+class Send(Struct, frozen=True, gc=False):
+    pod_id: str
+    pod: Pod
+    ask: Ask
+    generation: int
+    hit: bool = False
+
+
+class Wait(Struct, frozen=True):
+    why: str
+    wake: bool = False  # the runtime is asleep
+
+
+class Refuse(Struct, frozen=True):
+    code: Code
+    message: str
+
+
+class Tried(Struct, frozen=True):
+    """What one request has learned so far."""
+
+    absent: frozenset[str] = frozenset()  # pods that lack the copy that they were thought to have
+    barred: frozenset[str] = frozenset()  # pods that would not or could not serve it
+    refusal: Refuse | None = None  # the last reason that one of them gave
+
+
+def resolve(
+    view: View, name: str, names: Names, pin: str, random: Callable[[], float]
+) -> Resolved | None:
+    if names is not Names.MODEL:
+        if experiment := view.splits.get(name) or view.experiment_specs.get(name):
+            return _split(view, experiment, pin, random)
+        if model_id := revision(view, name, random):
+            return Resolved(model_id)
+    return Resolved(name) if names is not Names.VMODEL and name in view.models else None
+
+
+def revision(view: View, name: str, random: Callable[[], float]) -> str | None:
+    vmodel = view.vmodels.get(name)
+    if vmodel is None:
+        return None
+    canary = vmodel.canary_percent and random() * 100 < canary_share(view, vmodel)
+    return vmodel.target if canary else vmodel.active
+
+
+def shares(view: View, experiment: ExperimentSpec) -> dict[str, int]:
+    """The weights of the candidates that can serve."""
+    return {
+        each.name: each.weight
+        for each in experiment.candidates
+        if service_problem(view, each.name) is None
+    }
+
+
+def _split(
+    view: View, experiment: ExperimentSpec, pin: str, random: Callable[[], float]
+) -> Resolved | None:
+    weights, mirror = shares(view, experiment), experiment.mirror
+    if pin in weights:
+        chosen, mirror = pin, None
+    elif total := sum(weights.values()):
+        point = random() * total
+        chosen = next((name for name, w in weights.items() if (point := point - w) < 0), "")
+    else:
+        # None is ready. Asking one that exists waits for its pod, or says what is wrong.
+        names = (experiment.default, *(each.name for each in experiment.candidates if each.weight))
+        chosen = next((name for name in names if name in view.vmodels.rows), "")
+    model_id = revision(view, chosen, random)
+    mirrored = mirror and random() * 100 < mirror.percent and not service_problem(view, mirror.name)
+    return (
+        Resolved(model_id, chosen, mirror.name if mirror and mirrored else "") if model_id else None
+    )
+
+
+def route(
+    view: View,
+    model_id: str,
+    tried: Tried,
+    down: Container[str],
+    calls: Mapping[str, int],
+    now: float,
+) -> Send | Wait | Refuse:
+    """Prefers a loaded copy, then one on a draining pod, then a loading one, then a new load.
+
+    `down` holds the incarnations that cannot be reached, and `calls` is in flight by pod.
+    """
+    row = view.models.rows.get(model_id)
+    if row is None:
+        return Refuse(Code.INTERNAL, f"the record of model {model_id} cannot be read")
+    best: tuple[bool, bool, int] | None = None
+    for pod_id, copy in view.copies_of.of(model_id).items():
+        pod = view.pods.get(pod_id) or view.suspects.get(pod_id)
+        if (
+            pod
+            and pod.incarnation == copy.incarnation
+            and copy.held
+            and pod.incarnation not in down
+            and pod_id not in tried.absent
+            and pod_id not in tried.barred
+        ):
+            cold = copy.state is not CopyState.LOADED
+            score = (cold, pod.state is not PodState.READY, calls.get(pod_id, 0))
+            if best is None or score < best:
+                # A copy that is only assigned may not have reached its agent yet.
+                ask = Ask.LOAD if cold else Ask.COPY
+                best, send = score, Send(pod_id, pod, ask, row.created, hit=not cold)
+    return send if best else _route_miss(view, model_id, tried, down, now)
+
+
+def _route_miss(
+    view: View, model_id: str, tried: Tried, down: Container[str], now: float
+) -> Send | Wait | Refuse:
+    model, generation = view.models.rows[model_id].value, view.models.rows[model_id].created
+    if not view.runtimes_for(model.type):
+        return Refuse(Code.INTERNAL, no_runtime(model).message)
+    if view.asleep(model):
+        return Wait(no_pod(view, model).message, wake=True)
+    failures = {
+        pod_id: copy
+        for pod_id, copy in view.copies_of.of(model_id).items()
+        if copy.state is CopyState.FAILED and now < copy.retry_at and pod_id in view.pods.rows
+    }
+    refusal = tried.refusal
+    if failures and not refusal:
+        refusal = load_failed(max(failures.values(), key=lambda copy: copy.since).message)
+    excluded = tried.barred | failures.keys()
+    if refusal and len(excluded) >= MAX_SETBACKS:
+        return refusal
+
+    for state, ask in ((PodState.READY, Ask.LOAD), (PodState.DRAINING, Ask.LAST_RESORT)):
+        pods = view.pods_for(model, state)
+        fitting = big_enough(model, pods)
+        if pods and not fitting:
+            largest = max(pod.capacity_bytes for pod in pods.values())
+            return load_failed(too_big(model.size_bytes, largest))
+        usable = {
+            pod_id: pod
+            for pod_id, pod in fitting.items()
+            if pod_id not in excluded and pod.incarnation not in down
+        }
+        if usable:
+            pod_id = rank(view, model_id, model, usable)[0]
+            return Send(pod_id, usable[pod_id], ask, generation)
+    return refusal or Wait(no_pod(view, model).message)
+
+
+def load_failed(cause: str) -> Refuse:
+    return Refuse(Code.INTERNAL, f"model load failed: {cause}")

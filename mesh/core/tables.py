@@ -1,0 +1,69 @@
+"""How records map to keys, and a typed, decoded copy of one key prefix."""
+
+from typing import Generic, TypeVar
+from urllib.parse import quote, unquote
+
+import msgspec
+from msgspec import Struct
+
+from mesh.core.records import Record
+
+K = TypeVar("K", str, tuple[str, str])
+R = TypeVar("R", bound=Record)
+
+# Tables of one record have it under this id.
+ONLY = "current"
+HEAD_KEY = f"head/{ONLY}"
+FORMAT_KEY = f"format/{ONLY}"
+
+
+def escape(name: str) -> str:
+    """Any text as one segment of a key."""
+    return quote(name, safe="")
+
+
+class Row(Struct, Generic[R], frozen=True, gc=False):
+    value: R
+    created: int
+    modified: int
+    lease: int = 0
+
+
+class BadRow(Struct, frozen=True, gc=False):
+    """A record that cannot be used. Its bytes stay in the store until it is replaced or deleted."""
+
+    error: str
+    modified: int
+
+
+class Table(Generic[K, R]):
+    def __init__(self, name: str, record: type[R], *, paired: bool = False) -> None:
+        self.name = name
+        self.prefix = f"{name}/"
+        self.decode = msgspec.json.Decoder(record).decode
+        self.rows: dict[K, Row[R]] = {}
+        self.bad: dict[K, BadRow] = {}
+        self._paired = paired
+
+    def __contains__(self, id: K) -> bool:
+        """Whether the key exists, readable or not."""
+        return id in self.rows or id in self.bad
+
+    def get(self, id: K) -> R | None:
+        row = self.rows.get(id)
+        return row.value if row else None
+
+    def revision(self, id: K) -> int:
+        row = self.rows.get(id) or self.bad.get(id)
+        return row.modified if row else 0
+
+    def key(self, id: K) -> str:
+        return self.prefix + (escape(id) if isinstance(id, str) else "/".join(map(escape, id)))
+
+    def id_of(self, key: str) -> K | None:
+        """None for a key that we would never have written."""
+        parts = [unquote(part) for part in key.split("/")[1:]]
+        if len(parts) != 1 + self._paired:
+            return None
+        id: K = (parts[0], parts[1]) if self._paired else parts[0]  # type: ignore[assignment]
+        return id if self.key(id) == key else None

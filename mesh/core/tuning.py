@@ -1,0 +1,38 @@
+"""The constants behind the mesh's policies. `--tune NAME=VALUE` overrides one."""
+
+from msgspec import Struct
+
+
+class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
+    lease_s: int = 5
+    # How long a pod without a lease may take to come back before its copies are replaced.
+    suspect_s: float = 3
+
+    # A failed load waits this long, doubling each time, before it is tried there again.
+    retry_s: float = 5
+    max_retry_s: float = 600
+
+    # Background loads do not evict a model that was used this recently.
+    recent_s: float = 60
+    # How long a load waits for busy or pinned models to leave it room.
+    room_s: float = 30
+
+    # How often an agent that has traffic reports it.
+    summary_s: float = 2
+    # Calls in flight, on average, that one copy should carry, and how long more must last.
+    calls_per_copy: float = 8
+    busy_s: float = 4
+    # Use for this long, with no longer gap, earns a second copy.
+    steady_s: float = 420
+    steady_gap_s: float = 120
+    # How long a copy or pod that is no longer needed stays.
+    scale_down_s: float = 600
+
+    # How long a request waits for a pod.
+    park_s: float = 60
+    # Requests in one gateway or agent, waiting or in flight, and the bytes that it keeps of them.
+    max_calls: int = 8192
+    max_call_bytes: int = 512 * 1024 * 1024
+
+    # How long the store keeps history.
+    compact_s: float = 300

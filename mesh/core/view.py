@@ -1,0 +1,227 @@
+"""The store's records in memory, with the indexes that spare everyone a scan.
+
+A view is fed changes in the store's order and is never written to otherwise.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from mesh.core.constraints import select
+from mesh.core.records import (
+    Constraints,
+    Copy,
+    CopyState,
+    Format,
+    Head,
+    Mark,
+    Model,
+    Pod,
+    PodState,
+    Record,
+    Resource,
+    Scale,
+    Usage,
+    VModel,
+)
+from mesh.core.tables import BadRow, Row, Table
+from mesh.errors import Code, MeshError
+from mesh.resources import parse
+from mesh.resources.specs import ExperimentSpec, RuntimeSpec, Spec
+from mesh.store.protocol import Delete, Entry
+
+V = TypeVar("V")
+
+
+class Change(NamedTuple):
+    table: Table[Any, Any]
+    id: Any
+    old: Any
+    new: Any
+
+
+class Groups(dict[str, dict[str, V]]):
+    """An index from a key to its members, which forgets keys that have none."""
+
+    def of(self, key: str) -> Mapping[str, V]:
+        return self.get(key) or {}
+
+    def mark(self, key: str, member: str, value: V, present: bool) -> None:
+        if present:
+            self.setdefault(key, {})[member] = value
+        elif (members := self.get(key)) is not None:
+            members.pop(member, None)
+            if not members:
+                del self[key]
+
+
+class View:
+    def __init__(self) -> None:
+        self.runtimes: Table[str, Resource] = Table("runtimes", Resource)
+        self.cluster_runtimes: Table[str, Resource] = Table("clusterruntimes", Resource)
+        self.constraints: Table[str, Constraints] = Table("constraints", Constraints)
+        self.services: Table[str, Resource] = Table("services", Resource)
+        self.experiments: Table[str, Resource] = Table("experiments", Resource)
+        self.vmodels: Table[str, VModel] = Table("vmodels", VModel)
+        self.models: Table[str, Model] = Table("models", Model)
+        self.copies: Table[tuple[str, str], Copy] = Table("copies", Copy, paired=True)
+        self.pods: Table[str, Pod] = Table("pods", Pod)
+        self.drains: Table[str, Mark] = Table("drains", Mark)
+        self.usage: Table[str, Usage] = Table("usage", Usage)
+        self.scales: Table[str, Scale] = Table("scales", Scale)
+        self.marks: Table[str, Mark] = Table("marks", Mark)
+        self.head: Table[str, Head] = Table("head", Head)
+        self.format: Table[str, Format] = Table("format", Format)
+        self.tables: dict[str, Table[Any, Any]] = {
+            table.name: table for table in vars(self).values()
+        }
+
+        self.copies_of: Groups[Copy] = Groups()  # model, then pod
+        self.copies_on: Groups[Copy] = Groups()  # pod, then model
+        self.pods_of: Groups[Pod] = Groups()  # by runtime
+        self.models_of_type: Groups[None] = Groups()
+        self.eager_of_type: Groups[None] = Groups()  # those that are pinned or in demand
+        self.models_made_for: Groups[None] = Groups()
+        self.referents: Groups[None] = Groups()  # model, then vmodel
+        self.used_bytes: Counter[str] = Counter()  # by incarnation
+        self.experiment_specs: dict[str, ExperimentSpec] = {}
+        self.splits: dict[str, ExperimentSpec] = {}  # by the service that is its default
+        # Pods whose record went while copies were on them. They may well be serving still.
+        self.suspects: dict[str, Pod] = {}
+        self._runtime_specs: dict[tuple[str, str], RuntimeSpec] = {}
+        self._selected: dict[str, tuple[str, ...]] = {}
+
+    def runtime(self, name: str) -> RuntimeSpec | None:
+        """A ServingRuntime hides a ClusterServingRuntime of the same name."""
+        table = self.runtimes if name in self.runtimes else self.cluster_runtimes
+        return self._runtime_specs.get((table.name, name))
+
+    def runtimes_for(self, model_type: str) -> tuple[str, ...]:
+        if model_type not in self._selected:
+            known = {name: row.value for name, row in self.constraints.rows.items()}
+            self._selected[model_type] = select(model_type, known)
+        return self._selected[model_type]
+
+    def types_on(self, runtime: str) -> list[str]:
+        return [type for type in self.models_of_type if runtime in self.runtimes_for(type)]
+
+    def pods_for(self, model: Model, state: PodState = PodState.READY) -> dict[str, Pod]:
+        return {
+            pod_id: pod
+            for runtime in self.runtimes_for(model.type)
+            for pod_id, pod in self.pods_of.of(runtime).items()
+            if pod.state is state
+        }
+
+    def holder(self, pod_id: str, copy: Copy) -> Pod | None:
+        """The pod, if it is alive and has not lost its models since `copy` was written."""
+        pod = self.pods.get(pod_id)
+        return pod if pod and pod.incarnation == copy.incarnation else None
+
+    def loaded_on(self, model_id: str) -> list[str]:
+        return [
+            pod_id
+            for pod_id, copy in self.copies_of.of(model_id).items()
+            if copy.state is CopyState.LOADED and self.holder(pod_id, copy)
+        ]
+
+    def asleep(self, model: Model) -> bool:
+        scales = [self.scales.get(runtime) for runtime in self.runtimes_for(model.type)]
+        return bool(scales) and all(scale and scale.asleep for scale in scales)
+
+    def keys(self) -> Iterator[str]:
+        for table in self.tables.values():
+            yield from map(table.key, [*table.rows, *table.bad])
+
+    def bad_records(self) -> int:
+        return sum(len(table.bad) for table in self.tables.values())
+
+    def apply(self, changes: Iterable[Entry | Delete]) -> list[Change]:
+        return [change for item in changes if (change := self._apply(item))]
+
+    def _apply(self, item: Entry | Delete) -> Change | None:
+        table = self.tables.get(item.key.partition("/")[0])
+        if table is None or (id := table.id_of(item.key)) is None:
+            return None
+        old, new, spec = table.get(id), None, None
+        table.bad.pop(id, None)
+        if isinstance(item, Entry):
+            try:
+                new = table.decode(item.value)
+                if new == old and table.revision(id) == item.modified:
+                    return None  # a relist shows it again
+                spec = self._validate(table, id, new) if isinstance(new, Resource) else None
+                table.rows[id] = Row(new, item.created, item.modified, item.lease)
+            except (msgspec.DecodeError, UnicodeError, RecursionError, MeshError) as error:
+                new, table.bad[id] = None, BadRow(str(error), item.modified)
+        if new is None:
+            table.rows.pop(id, None)
+        if old is not None:
+            self._index(id, old, present=False)
+        if new is not None:
+            self._index(id, new, present=True)
+        if isinstance(old or new, Resource):
+            self._index_spec(table, id, spec)
+        return Change(table, id, old, new)
+
+    def table_for(self, kind: str) -> Table[str, Resource]:
+        """Where resources of a kind that can be applied are kept."""
+        return {
+            "ServingRuntime": self.runtimes,
+            "ClusterServingRuntime": self.cluster_runtimes,
+            "InferenceService": self.services,
+            "Predictor": self.services,
+            "Experiment": self.experiments,
+        }[kind]
+
+    def _validate(self, table: Table[Any, Any], name: str, resource: Resource) -> Spec:
+        spec = parse(resource.decoded())
+        if (spec.kind, spec.name, self.table_for(spec.kind)) != (resource.kind, name, table):
+            raise MeshError(Code.DATA_LOSS, f"the record holds {spec.kind} {spec.name}")
+        return spec
+
+    def _index_spec(self, table: Table[Any, Any], name: str, spec: Spec | None) -> None:
+        if table is self.experiments:
+            self.experiment_specs.pop(name, None)
+            if isinstance(spec, ExperimentSpec):
+                self.experiment_specs[name] = spec
+            self.splits = {each.default: each for each in self.experiment_specs.values()}
+        elif isinstance(spec, RuntimeSpec):
+            self._runtime_specs[table.name, name] = spec
+        else:
+            self._runtime_specs.pop((table.name, name), None)
+
+    def _index(self, id: Any, record: Record, present: bool) -> None:
+        match record:
+            case Model():
+                self.models_of_type.mark(record.type, id, None, present)
+                if record.demand or record.policy.pinned_copies:
+                    self.eager_of_type.mark(record.type, id, None, present)
+                if record.made_for:
+                    self.models_made_for.mark(record.made_for, id, None, present)
+                if record.type not in self.models_of_type:
+                    self._selected.pop(record.type, None)
+            case VModel():
+                self.referents.mark(record.active, id, None, present)
+                self.referents.mark(record.target, id, None, present)
+            case Copy():
+                self._index_copy(id[0], id[1], record, present)
+            case Pod():
+                self.pods_of.mark(record.runtime, id, record, present)
+                self.suspects.pop(id, None)
+                if not present and id in self.copies_on:
+                    self.suspects[id] = record
+            case Constraints():
+                self._selected.clear()
+
+    def _index_copy(self, model_id: str, pod_id: str, copy: Copy, present: bool) -> None:
+        self.copies_of.mark(model_id, pod_id, copy, present)
+        self.copies_on.mark(pod_id, model_id, copy, present)
+        if copy.held:
+            self.used_bytes[copy.incarnation] += copy.size_bytes if present else -copy.size_bytes
+            if not self.used_bytes[copy.incarnation]:
+                del self.used_bytes[copy.incarnation]
+        if pod_id not in self.copies_on and (model_id, pod_id) not in self.copies.rows:
+            self.suspects.pop(pod_id, None)

@@ -1,0 +1,1 @@
+"""Takes inference calls, finds each a copy of its model, and retries where that is safe."""

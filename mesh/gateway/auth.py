@@ -1,0 +1,111 @@
+"""Who may do what. Whoever can register a model can run code, so that is a right of its own."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+import structlog
+import yaml
+from msgspec import Meta, Struct
+
+from mesh.errors import Code, MeshError
+
+T = TypeVar("T")
+
+_RECHECK_S = 1
+
+log = structlog.get_logger()
+
+
+class Right(StrEnum):
+    ADMIN = "admin"  # includes the others
+    READ = "read"
+    INFER = "infer"
+
+
+class SecretFile(Generic[T]):
+    """A file's parsed contents, read again when it changes. A bad edit keeps the last good ones."""
+
+    def __init__(self, path: Path, parse: Callable[[bytes], T]) -> None:
+        self._path, self._parse = path, parse
+        self._data, self._checked = path.read_bytes(), time.monotonic()
+        try:
+            self._value = parse(self._data)
+        except ValueError as error:
+            raise MeshError(Code.INVALID_ARGUMENT, f"{path}: {error}") from None
+
+    def __call__(self) -> T:
+        if (now := time.monotonic()) - self._checked >= _RECHECK_S:
+            self._checked = now
+            try:
+                if (data := self._path.read_bytes()) != self._data:
+                    self._data = data
+                    self._value = self._parse(data)
+            except (OSError, ValueError) as error:
+                log.error("keeping the old contents", file=str(self._path), cause=str(error))
+        return self._value
+
+
+def parse_secret(data: bytes) -> str:
+    text = data.decode("utf-8-sig", errors="replace").strip()
+    if not text or not (text.isascii() and text.isprintable()):
+        raise ValueError("it must hold one line of printable ASCII")
+    return text
+
+
+class _Token(Struct, forbid_unknown_fields=True):
+    token: Annotated[str, Meta(pattern=r"^[!-~]{8,}$")]
+    role: Right
+    models: frozenset[str] | None = None
+
+
+def _parse_tokens(data: bytes) -> dict[bytes, _Token]:
+    try:
+        # The base loader keeps every value as text, so that a token of digits stays one.
+        tokens = msgspec.convert(yaml.load(data, yaml.BaseLoader), list[_Token])
+    except yaml.YAMLError as error:  # its own message would quote the line, secret and all
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}") from None
+    except msgspec.ValidationError as error:
+        where = str(error).partition(" - at ")[2] or "the top"
+        raise ValueError(
+            f"at {where}: expected a list of {{token, role, models}}, with tokens of at least 8"
+            " printable characters and a role of admin, read or infer"
+        ) from None
+    if any(each.models is not None and each.role is not Right.INFER for each in tokens):
+        raise ValueError("only a token with the role infer can be limited to models")
+    return {_digest(each.token): each for each in tokens}
+
+
+def _digest(token: str) -> bytes:
+    """Looking up a hash takes no time that depends on the secret."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+class Guard:
+    def __init__(self, tokens_file: Path | None = None, open_inference: bool = False) -> None:
+        self.tokens = SecretFile(tokens_file, _parse_tokens) if tokens_file else None
+        self._open_inference = open_inference
+
+    def check(self, authorization: str, *rights: Right) -> frozenset[str] | None:
+        """Requires one of `rights`. Returns the names that the caller is limited to, if it is."""
+        if self.tokens is None or (self._open_inference and Right.INFER in rights):
+            return None
+        scheme, _, secret = authorization.partition(" ")
+        token = self.tokens().get(_digest(secret.strip())) if scheme.lower() == "bearer" else None
+        if token is None:
+            cause = "this token is not known" if authorization else "this needs a bearer token"
+            raise MeshError(Code.UNAUTHENTICATED, cause)
+        if token.role is not Right.ADMIN and token.role not in rights:
+            message = f"this needs the role {rights[0]}, and the token has {token.role}"
+            raise MeshError(Code.PERMISSION_DENIED, message)
+        return token.models
+
+
+def check_scope(scope: frozenset[str] | None, name: str) -> None:
+    if scope is not None and name not in scope:
+        raise MeshError(Code.PERMISSION_DENIED, "this token may not call that model")

@@ -1,0 +1,61 @@
+"""The gRPC port's first stop, on either transport: authenticates, then picks who answers."""
+
+import re
+from functools import lru_cache
+
+from mesh.errors import Code, MeshError
+from mesh.gateway.auth import Guard, Right
+from mesh.gateway.gateway import Gateway
+from mesh.transport import Endpoint, Head, Reply, Request, Status, refuse
+
+_MANAGEMENT = ("/mesh.v1.Registry/", "/mmesh.ModelMesh/")
+_READS = {"Get", "List", "Watch", "Describe", "Events", "getModelStatus", "getVModelStatus"}
+
+# What would let a caller load or unload models behind the agent's back.
+_INTERNAL = (
+    "/mmesh.ModelRuntime/",
+    "/mesh.v1.Agent/",
+    "/inference.GRPCInferenceService/Repository",
+    "/inference.model_repository.",
+    "/org.pytorch.serve.grpc.management.",
+    "/tensorflow.serving.ModelService/HandleReloadConfigRequest",
+)
+# Servers differ on what else they take for a method's name, so nothing else gets to one.
+_METHOD = re.compile(r"/[\w.]{1,256}/\w{1,128}", re.ASCII)
+_ANYONE = {f"/inference.GRPCInferenceService/Server{state}" for state in ("Live", "Ready")}
+
+
+@lru_cache(maxsize=256)
+def _classify(method: str) -> tuple[bool, tuple[Right, ...]] | None:
+    """Whether the API answers it, and the rights that allow it: none means that all may."""
+    if not _METHOD.fullmatch(method) or method.startswith(_INTERNAL):
+        return None
+    if method.startswith(_MANAGEMENT):
+        return True, (Right.READ if method.rpartition("/")[2] in _READS else Right.ADMIN,)
+    if method.startswith("/grpc.health.v1.Health/"):
+        return True, ()
+    if method.startswith("/grpc.reflection."):
+        return True, (Right.READ, Right.INFER)
+    return False, () if method in _ANYONE else (Right.INFER,)
+
+
+class Front:
+    def __init__(self, guard: Guard, gateway: Gateway, api: Endpoint) -> None:
+        self._guard, self._gateway, self._api = guard, gateway, api
+
+    def open(self, head: Head, reply: Reply) -> Request:
+        found = _classify(head.method)
+        if found is None:
+            message = f"Method not found or not permitted: {head.method[1:400]}"
+            return refuse(reply, Status(Code.UNIMPLEMENTED, message))
+        (for_api, rights), scope = found, None
+        if self._guard.tokens:
+            try:
+                if rights:
+                    scope = self._guard.check(dict(head.metadata).get("authorization", ""), *rights)
+            except MeshError as error:
+                return refuse(reply, Status(error.code, error.message))
+            # A model is somebody's code, and has no business with the caller's token.
+            metadata = tuple(item for item in head.metadata if item[0] != "authorization")
+            head = Head(head.method, metadata, head.deadline)
+        return self._api.open(head, reply) if for_api else self._gateway.open(head, reply, scope)

@@ -1,0 +1,90 @@
+"""A gateway's channels to agents, and its own knowledge of which of them are down."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import structlog
+
+from mesh.core import hop
+from mesh.core.records import Pod
+from mesh.core.view import Change, View
+from mesh.registry.tasks import Errands
+from mesh.transport import Channel, ClientTls, Endpoint, Head, Metadata, Transport, call_unary
+
+# An agent that has been silent for twice this long, with calls in flight, is taken to be cut off.
+_KEEPALIVE_S = 2
+_PROBE_TIMEOUT_S = 3
+
+log = structlog.get_logger()
+
+
+class Pods:
+    def __init__(
+        self,
+        view: View,
+        transport: Transport,
+        tls: ClientTls | None = None,
+        peer_token: Callable[[], str] | None = None,
+    ) -> None:
+        # Agents in this process, by address. Calls to them skip the socket.
+        self.local: dict[str, Endpoint] = {}
+        self.down: set[str] = set()  # incarnations
+        self.calls: Counter[str] = Counter()  # in flight, by pod
+        self.on_up: Callable[[], None] = lambda: None
+        self._view, self._transport, self._tls, self.peer_token = view, transport, tls, peer_token
+        self._channels: dict[str, Channel] = {}
+        self._errands = Errands()
+
+    def endpoint(self, address: str) -> Endpoint:
+        endpoint = self._channels.get(address) or self.local.get(address)
+        if endpoint is None:
+            endpoint = self._transport.connect(address, tls=self._tls, keepalive_s=_KEEPALIVE_S)
+            self._channels[address] = endpoint
+        return endpoint
+
+    def credentials(self) -> Metadata:
+        return ((hop.TOKEN_HEADER, self.peer_token()),) if self.peer_token else ()
+
+    def mark_down(self, pod_id: str, pod: Pod, cause: str) -> None:
+        """Keeps requests away from it until a probe gets through."""
+        if pod.incarnation not in self.down:
+            log.warning("routing around a pod", pod=pod_id, cause=cause)
+            self.down.add(pod.incarnation)
+            self._errands.start(self._probe(pod_id, pod))
+
+    def changed(self, change: Change) -> None:
+        old, new = change.old, change.new
+        if change.table is self._view.pods and old and (not new or new.address != old.address):
+            self._errands.start(self._retire(change.id, old.address))
+
+    async def close(self) -> None:
+        await self._errands.cancel()
+        for channel in self._channels.values():
+            await channel.close()
+
+    def _current(self, pod_id: str) -> Pod | None:
+        return self._view.pods.get(pod_id) or self._view.suspects.get(pod_id)
+
+    async def _probe(self, pod_id: str, pod: Pod) -> None:
+        pause_s = 0.02
+        while (now := self._current(pod_id)) and now.incarnation == pod.incarnation:
+            head = Head(hop.PROBE_METHOD, self.credentials(), time.monotonic() + _PROBE_TIMEOUT_S)
+            if not (await call_unary(self.endpoint(pod.address), head, b"")).status.code:
+                break
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s * 2, 0.5)
+        self.down.discard(pod.incarnation)
+        self.on_up()
+
+    async def _retire(self, pod_id: str, address: str) -> None:
+        """Closes the channel once it has no calls, and no copy is thought to be behind it."""
+        view = self._view
+        while not any(row.value.address == address for row in view.pods.rows.values()):
+            if pod_id not in view.suspects and not self.calls[pod_id]:
+                self.calls.pop(pod_id, None)
+                if channel := self._channels.pop(address, None):
+                    await channel.close()
+                return
+            await asyncio.sleep(5)

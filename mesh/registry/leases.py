@@ -1,0 +1,29 @@
+"""Holds a lease for as long as a block runs."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NoReturn
+
+from mesh.registry.registry import patiently
+from mesh.registry.tasks import background
+from mesh.store import LeaseExpired, Store, Unavailable
+
+
+@contextlib.asynccontextmanager
+async def leased(store: Store, ttl_s: int) -> AsyncIterator[int]:
+    """Raises `LeaseExpired` when the store says so. An outage alone is no reason to give up."""
+    lease = await patiently(lambda: store.grant(ttl_s))
+    try:
+        async with background(_keep_alive(store, lease, ttl_s)):
+            yield lease
+    finally:
+        with contextlib.suppress(Unavailable):
+            await store.revoke(lease)
+
+
+async def _keep_alive(store: Store, lease: int, ttl_s: int) -> NoReturn:
+    while True:
+        await asyncio.sleep(ttl_s / 5)
+        if not await patiently(lambda: store.keep_alive(lease)):
+            raise LeaseExpired("the lease expired")

@@ -1,0 +1,122 @@
+"""Keeps a view in step with one prefix of the store: list, watch, and list again if need be."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import NoReturn, TypeVar
+
+import structlog
+
+from mesh.core.view import Change, View
+from mesh.store import Compacted, Delete, Entry, Page, Store, Unavailable
+
+T = TypeVar("T")
+
+_PAGE_SIZE = 1000
+_RETRY_S = 0.2
+
+log = structlog.get_logger()
+
+
+async def pages(store: Store, prefix: str, revision: int = 0) -> AsyncIterator[Page]:
+    """All at one revision."""
+    after = ""
+    while True:
+        page = await store.page(prefix, after=after, revision=revision, limit=_PAGE_SIZE)
+        yield page
+        if not page.more:
+            return
+        after, revision = page.entries[-1].key, revision or page.revision
+
+
+class Mirror:
+    def __init__(
+        self,
+        store: Store,
+        view: View,
+        prefix: str = "",
+        keep: Callable[[str], bool] = lambda key: True,
+    ) -> None:
+        self.view = view
+        # 0 while listing, when the view may show half of a transaction.
+        self.revision = 0
+        self.on_listed: Callable[[], None] = lambda: None
+        self._store, self._prefix, self._keep = store, prefix, keep
+        self._listeners: list[Callable[[Change], None]] = []
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    @contextlib.contextmanager
+    def listening(self, listener: Callable[[Change], None]) -> Iterator[None]:
+        """Listeners hear of a change once its whole transaction is in the view."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    async def until(self, condition: Callable[[], T | None]) -> T:
+        """Returns the first true result of `condition` on a consistent view."""
+        while not (self.revision and (result := condition())):
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.add(waiter)
+            try:
+                await waiter
+            finally:
+                self._waiters.discard(waiter)
+        return result
+
+    async def reach(self, revision: int, timeout_s: float = 5) -> None:
+        if self.revision < max(revision, 1):
+            try:
+                async with asyncio.timeout(timeout_s):
+                    await self.until(lambda: self.revision >= revision)
+            except TimeoutError:
+                raise Unavailable("this server is behind the store: try again") from None
+
+    async def run(self) -> NoReturn:
+        complained = False
+        while True:
+            try:
+                await self._list()
+                complained = False
+                async with contextlib.aclosing(self._store.watch(self._prefix, self.revision)) as w:
+                    async for batch in w:
+                        self._apply([item for item in batch.changes if self._keep(item.key)])
+                        self._advance(batch.revision)
+            except (Compacted, Unavailable) as error:
+                if not complained:
+                    log.warning("must list the store again", cause=error.message)
+                complained = True
+                await asyncio.sleep(_RETRY_S)
+
+    async def _list(self) -> None:
+        self.revision = revision = 0
+        stale: set[str] = set()
+        for count, key in enumerate(self.view.keys()):
+            if key.startswith(self._prefix):
+                stale.add(key)
+            if count % _PAGE_SIZE == 0:
+                await asyncio.sleep(0)
+        async for page in pages(self._store, self._prefix):
+            revision = revision or page.revision
+            stale.difference_update(entry.key for entry in page.entries)
+            self._apply([entry for entry in page.entries if self._keep(entry.key)])
+        # Deletes go last, so that a request in between finds the old records or the new.
+        while stale:
+            self._apply([Delete(stale.pop()) for _ in range(min(len(stale), _PAGE_SIZE))])
+            await asyncio.sleep(0)
+        self._advance(revision)
+        self.on_listed()
+
+    def _apply(self, items: Sequence[Entry | Delete]) -> None:
+        for change in self.view.apply(items):
+            if bad := change.table.bad.get(change.id):
+                log.error("skipping a bad record", key=change.table.key(change.id), cause=bad.error)
+            for listener in self._listeners:
+                listener(change)
+
+    def _advance(self, revision: int) -> None:
+        self.revision = revision
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)

@@ -1,0 +1,115 @@
+"""A server's handle on the whole registry: a mirror to read, and transactions planned from it."""
+
+import asyncio
+import contextlib
+import gc
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import NoReturn, TypeVar
+
+import structlog
+
+from mesh.core.draft import Draft
+from mesh.core.tables import FORMAT_KEY, HEAD_KEY, ONLY
+from mesh.core.view import Change, View
+from mesh.errors import MeshError
+from mesh.registry.formats import VERSION, ensure_format
+from mesh.registry.mirror import Mirror
+from mesh.registry.tasks import background
+from mesh.store import Compare, Op, Outcome, Store, Unavailable
+from mesh.telemetry.metrics import Gauge, Histogram
+
+T = TypeVar("T")
+
+_CONFLICT_BUDGET_S = 10
+
+WATCH_LAG = Histogram("mesh_watch_lag_milliseconds", "From a commit until the mirror shows it.")
+BAD_RECORDS = Gauge("mesh_bad_records", "Stored records that cannot be used.")
+
+log = structlog.get_logger()
+
+
+async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+    """Waits out an outage of the store."""
+    complained = False
+    while True:
+        try:
+            return await call()
+        except Unavailable as error:
+            if not complained:
+                log.warning("waiting for the store", cause=error.message)
+            complained = True
+            await asyncio.sleep(0.2)
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.view = View()
+        self.mirror = Mirror(store, self.view)
+        self._format_changed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once the view is whole."""
+        await patiently(lambda: ensure_format(self.store))
+        with self.mirror.listening(self._watch_format), BAD_RECORDS.reading(self.view.bad_records):
+            async with background(self.mirror.run(), self._keep_format()):
+                await self.mirror.until(lambda: True)
+                # Spares every later collection a walk over what was just loaded.
+                gc.freeze()
+                yield
+
+    async def sync(self) -> None:
+        """Returns once the view shows every write that was answered before the call."""
+        head = await self.store.get(HEAD_KEY)
+        await self.mirror.reach(head.modified if head else 0)
+
+    async def change(self, plan: Callable[[Draft], T]) -> T:
+        """Commits `plan`, making it again on a conflict. The view shows the result on return."""
+        deadline, pause_s = time.monotonic() + _CONFLICT_BUDGET_S, 0.001
+        while time.monotonic() < deadline:
+            await self.mirror.reach(0)
+            draft = Draft(self.view, time.time())
+            try:
+                result = plan(draft)
+            except MeshError:
+                # A refusal, too, stands only if what it was based on is current.
+                if (await self._txn(draft, [])).succeeded:
+                    raise
+            else:
+                if await self.commit(draft):
+                    return result
+            await self.sync()
+            await asyncio.sleep(random.uniform(0, pause_s))
+            pause_s = min(pause_s * 2, 0.1)
+        raise Unavailable("too many others are changing the same records: try again")
+
+    async def commit(self, draft: Draft, fence: Sequence[Compare] = ()) -> bool:
+        ops = draft.ops()
+        outcome = await self._txn(draft, ops, fence)
+        if outcome.succeeded and ops:
+            committed = time.monotonic()
+            await self.mirror.reach(outcome.revision)
+            WATCH_LAG.observe((time.monotonic() - committed) * 1000)
+        return outcome.succeeded
+
+    def _txn(
+        self, draft: Draft, ops: Sequence[Op], fence: Sequence[Compare] = ()
+    ) -> Awaitable[Outcome]:
+        format = self.view.format.get(ONLY)
+        revision = self.view.format.revision(ONLY) if format and format.version == VERSION else -1
+        compares = [*draft.compares.values(), *fence, Compare(FORMAT_KEY, "modified", revision)]
+        return self.store.txn(compares, ops)
+
+    def _watch_format(self, change: Change) -> None:
+        if change.table is self.view.format:
+            self._format_changed.set()
+
+    async def _keep_format(self) -> NoReturn:
+        """Stamps a store that was emptied, and raises if a newer version has taken it over."""
+        while True:
+            await self._format_changed.wait()
+            self._format_changed.clear()
+            await patiently(lambda: ensure_format(self.store))

@@ -1,0 +1,47 @@
+"""Leads whenever nobody else does. The leader's key fences its every write."""
+
+import asyncio
+from typing import NoReturn
+
+import msgspec
+import structlog
+
+from mesh.core.pods import PodDefaults
+from mesh.core.records import Mark
+from mesh.core.tuning import Tuning
+from mesh.registry.leases import leased
+from mesh.registry.registry import Registry
+from mesh.registry.tasks import first_of
+from mesh.scheduler.leader import Leader
+from mesh.store import Compare, LeaseExpired, Put, Unavailable
+
+LEADER = "leader"
+
+log = structlog.get_logger()
+
+
+async def campaign(
+    registry: Registry, name: str, tuning: Tuning, defaults: PodDefaults
+) -> NoReturn:
+    while True:
+        await registry.mirror.until(lambda: LEADER not in registry.view.marks.rows)
+        try:
+            await _one_term(registry, name, tuning, defaults)
+        except (LeaseExpired, Unavailable) as error:
+            log.warning("not leading", cause=error.message)
+        await asyncio.sleep(0.05)
+
+
+async def _one_term(registry: Registry, name: str, tuning: Tuning, defaults: PodDefaults) -> None:
+    marks, mirror = registry.view.marks, registry.mirror
+    key = marks.key(LEADER)
+    vacant = Compare(key, "modified", marks.revision(LEADER))
+    async with leased(registry.store, tuning.lease_s) as lease:
+        won = await registry.store.txn([vacant], [Put(key, msgspec.json.encode(Mark(name)), lease)])
+        if won.succeeded:
+            await mirror.reach(won.revision)
+            log.info("leading")
+            leader = Leader(registry, Compare(key, "modified", won.revision), tuning, defaults)
+            await first_of(
+                leader.run(), mirror.until(lambda: marks.revision(LEADER) != won.revision)
+            )

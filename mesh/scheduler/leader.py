@@ -1,0 +1,88 @@
+"""Runs the planner: changes mark keys dirty, and each dirty key is planned and committed."""
+
+import asyncio
+import time
+from contextlib import ExitStack
+from typing import NoReturn
+
+from mesh.core.draft import Draft
+from mesh.core.planner import Key, Planner
+from mesh.core.pods import PodDefaults
+from mesh.core.records import CopyState
+from mesh.core.tuning import Tuning
+from mesh.core.view import Change
+from mesh.registry.queue import WorkQueue
+from mesh.registry.registry import Registry, patiently
+from mesh.registry.tasks import background
+from mesh.store import Compare
+from mesh.telemetry.metrics import Gauge, Histogram
+
+# Commits in flight. A plan does not see the others', so more would crowd them onto one pod.
+_WORKERS = 4
+
+MANAGED = Gauge("modelmesh_models_managed_total", "Registered models. From the leader only.")
+LOADED = Gauge("modelmesh_models_loaded_total", "Models with a copy. From the leader only.")
+FAILING = Gauge("modelmesh_models_with_failure_total", "Models whose load failed on some pod.")
+BACKLOG = Gauge("mesh_scheduler_backlog", "Keys that the leader has yet to plan.")
+TIME_TO_READY = Histogram(
+    "mesh_time_to_ready_milliseconds",
+    "From a copy's assignment, or first request, until it loaded.",
+)
+
+
+class Leader:
+    def __init__(
+        self, registry: Registry, fence: Compare, tuning: Tuning, defaults: PodDefaults
+    ) -> None:
+        self._registry, self._fence, self._tuning = registry, fence, tuning
+        self._planner = Planner(registry.view, tuning, defaults, time.time())
+        self._queue: WorkQueue[Key] = WorkQueue()
+
+    async def run(self) -> NoReturn:
+        view = self._registry.view
+        with ExitStack() as stack:
+            stack.enter_context(self._registry.mirror.listening(self._changed))
+            stack.enter_context(MANAGED.reading(lambda: len(view.models.rows)))
+            stack.enter_context(LOADED.reading(lambda: self._models_with(CopyState.LOADED)))
+            stack.enter_context(FAILING.reading(lambda: self._models_with(CopyState.FAILED)))
+            stack.enter_context(BACKLOG.reading(lambda: len(self._queue)))
+            self._queue.add(("all", ""))
+            async with background(self._compact()):
+                await self._queue.run(self._reconcile, _WORKERS)
+
+    def _changed(self, change: Change) -> None:
+        for key in self._planner.affected(change, time.time()):
+            self._queue.add(key)
+        if change.table is self._registry.view.copies and change.old and change.new:
+            old, new = change.old, change.new
+            if new.state is CopyState.LOADED and old.held and old.state is not new.state:
+                TIME_TO_READY.observe(max(0, new.since - old.since) * 1000)
+
+    async def _reconcile(self, key: Key) -> None:
+        registry = self._registry
+        await registry.mirror.reach(0)
+        draft = Draft(registry.view, time.time())
+        again_at = self._planner.plan(draft, key)
+        if draft.writes and not await registry.commit(draft, [self._fence]):
+            # What it conflicted with is on its way to the view.
+            await registry.sync()
+            self._queue.add_after(key, 0.005)
+        elif again_at is not None:
+            self._queue.add_after(key, max(0, again_at - time.time()))
+        for count, each in enumerate(self._planner.expand(key), 1):
+            self._queue.add(each)
+            if count % 1000 == 0:
+                await asyncio.sleep(0)
+
+    async def _compact(self) -> NoReturn:
+        """Keeps one period of history, which is what a watcher may be away for without a relist."""
+        store = self._registry.store
+        while True:
+            revision = self._registry.mirror.revision
+            await asyncio.sleep(self._tuning.compact_s)
+            if 0 < revision <= self._registry.mirror.revision:
+                await patiently(lambda: store.compact(revision))  # noqa: B023
+
+    def _models_with(self, state: CopyState) -> int:
+        rows = self._registry.view.copies.rows
+        return len({id[0] for id, row in rows.items() if row.value.state is state})

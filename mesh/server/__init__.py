@@ -1,0 +1,1 @@
+"""Puts the API, the scheduler and the gateway together in one process."""

@@ -1,0 +1,75 @@
+"""The two public ports: gRPC, and HTTP with the console. Each worker process runs a set."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from mesh.api.history import History
+from mesh.console import console_routes
+from mesh.gateway.auth import Guard, Right
+from mesh.gateway.front import Front
+from mesh.gateway.gateway import Gateway
+from mesh.gateway.pods import Pods
+from mesh.gateway.rest import json_errors, rest_routes
+from mesh.registry.registry import Registry
+from mesh.server.settings import ServerSettings
+from mesh.telemetry import serve_http
+from mesh.transport import Transport
+
+# How long calls in flight get to finish at a shutdown.
+_GRACE_S = 20
+
+
+@dataclass(frozen=True)
+class Listeners:
+    grpc_port: int
+    http_port: int
+    pods: Pods
+
+
+@contextlib.asynccontextmanager
+async def listen(
+    settings: ServerSettings, registry: Registry, history: History, api_address: str
+) -> AsyncIterator[Listeners]:
+    guard, tls = Guard(settings.tokens_file, settings.open_inference), settings.tls()
+    inner, shared = settings.inner_transport(), settings.workers > 1
+    pods = Pods(registry.view, inner, settings.peer_tls(), settings.peer_token())
+    gateway = Gateway(
+        registry, pods, settings.tuning, settings.max_message_bytes, settings.access_log
+    )
+
+    def check_reader(request: web.Request) -> None:
+        guard.check(request.headers.get("Authorization", ""), Right.READ)
+
+    app = web.Application(client_max_size=settings.max_message_bytes, middlewares=[json_errors])
+    app.add_routes(rest_routes(gateway, guard))
+    app.add_routes(console_routes(registry, history, check_reader))
+
+    async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(gateway.running())
+        api = inner.connect(api_address)
+        stack.push_async_callback(api.close)
+        grpc = await Transport(settings.transport, settings.max_message_bytes).listen(
+            settings.address(settings.grpc_port),
+            Front(guard, gateway, api),
+            tls=tls,
+            reuse_port=shared,
+        )
+        closing: list[asyncio.Task[None]] = []
+        stack.push_async_callback(lambda: closing[0] if closing else grpc.close(0))
+        http_port = await stack.enter_async_context(
+            serve_http(
+                app,
+                settings.host,
+                settings.http_port,
+                tls=tls.context(["http/1.1"]) if tls else None,
+                reuse_port=shared,
+                grace_s=_GRACE_S,
+            )
+        )
+        # Both ports stop taking calls at once.
+        stack.callback(lambda: closing.append(asyncio.create_task(grpc.close(_GRACE_S))))
+        yield Listeners(int(grpc.address.rpartition(":")[2]), http_port, pods)

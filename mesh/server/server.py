@@ -1,0 +1,86 @@
+"""Starts a server's parts in the order that they need one another, and stops them in reverse."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import structlog
+from msgspec.structs import replace
+
+from mesh.api.history import History
+from mesh.api.listener import serve_api
+from mesh.core.pods import PodDefaults
+from mesh.core.records import Event
+from mesh.gateway.pods import Pods
+from mesh.registry import backup
+from mesh.registry.registry import Registry
+from mesh.registry.tasks import background
+from mesh.scheduler import campaign
+from mesh.server.listeners import listen
+from mesh.server.settings import ServerSettings
+from mesh.server.workers import run_workers
+from mesh.telemetry import serve_status
+from mesh.telemetry.metrics import Gauge
+
+RESTORE_UNFINISHED = Gauge("mesh_restore_unfinished", "1 from a restore's first write to its last.")
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Server:
+    registry: Registry
+    pods: Pods
+    grpc_port: int
+    http_port: int
+    metrics_port: int
+    # What is put here stops only after the last request has been answered.
+    behind_ports: contextlib.AsyncExitStack
+
+
+@contextlib.asynccontextmanager
+async def serve(settings: ServerSettings) -> AsyncIterator[Server]:
+    settings.require_credentials(settings.tokens_file, "--tokens-file")
+    tls, ready = settings.tls(), False
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        metrics_port = await enter(
+            serve_status(
+                settings.host,
+                settings.metrics_port,
+                lambda: ready,
+                tls=tls.context(["http/1.1"]) if tls and settings.metrics_tls else None,
+            )
+        )
+        registry = Registry(await enter(settings.opened_store()))
+        await enter(registry.running())
+        history, marks = History(registry.view), registry.view.marks
+        stack.enter_context(registry.mirror.listening(history.changed))
+        stack.enter_context(RESTORE_UNFINISHED.reading(lambda: backup.RESTORING in marks))
+        if backup.RESTORING in marks:
+            log.warning(backup.UNFINISHED)
+            history.add(Event(time.time(), "RestoreUnfinished", message=backup.UNFINISHED))
+
+        api_address = f"unix:{stack.enter_context(tempfile.TemporaryDirectory(prefix='mesh-'))}/api"
+        api = await enter(serve_api(registry, history, settings.tuning, api_address))
+        behind = await enter(contextlib.AsyncExitStack())
+        listeners = await enter(listen(settings, registry, history, api_address))
+        bound = replace(settings, grpc_port=listeners.grpc_port, http_port=listeners.http_port)
+        await enter(run_workers(bound, api_address))
+        # Open watches would keep the public port from closing.
+        stack.push_async_callback(api.stop, 1)
+
+        name = f"{socket.gethostname()}:{os.getpid()}"
+        defaults = PodDefaults(settings.pods_per_runtime, settings.scale_to_zero_after)
+        async with background(campaign(registry, name, settings.tuning, defaults)):
+            ready = True
+            ports = (bound.grpc_port, bound.http_port, metrics_port)
+            yield Server(registry, listeners.pods, *ports, behind)
+        # Load balancers take a moment to notice that we are going.
+        ready = False
+        await asyncio.sleep(settings.shutdown_delay)

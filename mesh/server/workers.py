@@ -1,0 +1,88 @@
+"""`--workers`: further gateway processes on the same ports.
+
+Each has its own mirror of the store, and relays management calls to the first process. Settings
+come on its stdin, whose closing means stop, and metrics go back on its stdout.
+"""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import AsyncIterator
+from typing import NoReturn
+
+import msgspec
+import structlog
+import uvloop
+
+from mesh.api.history import History
+from mesh.errors import Code, MeshError
+from mesh.registry.registry import BAD_RECORDS, Registry
+from mesh.registry.tasks import background
+from mesh.server.listeners import listen
+from mesh.server.settings import ServerSettings
+from mesh.telemetry import configure_logging, metrics
+
+_METRICS_PERIOD_S = 1
+
+log = structlog.get_logger()
+
+
+@contextlib.asynccontextmanager
+async def run_workers(settings: ServerSettings, api_address: str) -> AsyncIterator[None]:
+    if settings.workers > 1 and settings.store.startswith("sqlite:"):
+        raise MeshError(Code.INVALID_ARGUMENT, "--workers needs etcd: SQLite serves one process")
+    orders = pickle.dumps((settings, api_address)).hex().encode() + b"\n"
+    async with background(*(_supervise(n, orders) for n in range(1, settings.workers))):
+        yield
+
+
+async def _supervise(number: int, orders: bytes) -> NoReturn:
+    while True:
+        worker = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", f"import {__name__} as worker; worker.main()"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            start_new_session=True,
+            limit=1 << 24,
+        )
+        assert worker.stdin and worker.stdout
+        try:
+            worker.stdin.write(orders)
+            async for line in worker.stdout:
+                with contextlib.suppress(msgspec.DecodeError):  # it died in mid-line
+                    metrics.from_workers[number] = msgspec.json.decode(line, type=metrics.Snapshot)
+        finally:
+            worker.stdin.close()
+            await worker.communicate()
+        log.error("a gateway worker died; starting another", status=worker.returncode)
+        await asyncio.sleep(1)
+
+
+def main() -> None:
+    settings, api_address = pickle.loads(bytes.fromhex(sys.stdin.readline()))
+    configure_logging(settings.log_level, settings.log_format)
+    uvloop.run(_until_told(settings, api_address))
+
+
+async def _until_told(settings: ServerSettings, api_address: str) -> None:
+    async with background(_work(settings, api_address)):
+        await asyncio.to_thread(sys.stdin.read)
+
+
+async def _work(settings: ServerSettings, api_address: str) -> NoReturn:
+    async with settings.opened_store() as store:
+        registry = Registry(store)
+        history = History(registry.view)
+        async with registry.running(), listen(settings, registry, history, api_address):
+            with registry.mirror.listening(history.changed):
+                while True:
+                    ours = {
+                        name: series
+                        for name, series in metrics.snapshot().items()
+                        if name != BAD_RECORDS.name  # every process sees the same ones
+                    }
+                    with contextlib.suppress(BrokenPipeError):
+                        await asyncio.to_thread(os.write, 1, msgspec.json.encode(ours) + b"\n")
+                    await asyncio.sleep(_METRICS_PERIOD_S)
