@@ -68,11 +68,16 @@ def interpreted(status: Status, address: object, deadline: float | None) -> Stat
 
 def sendable(metadata: Metadata) -> list[tuple[str, str]]:
     """Drops headers that gRPC forbids, and percent-codes what it forbids in a value."""
-    return [
-        (name, printable(value))
-        for name, value in metadata
-        if (accepts := _value_rule(name[:256])) and (accepts is True or accepts.fullmatch(value))
-    ]
+    fields = []
+    for field in metadata:
+        name, value = field
+        rule = _value_rule(name[:256])
+        if rule is True:
+            plain = value.isascii() and value.isprintable() and " " not in value
+            fields.append(field if plain else (name, printable(value)))
+        elif rule and rule.fullmatch(value):
+            fields.append(field)
+    return fields
 
 
 def printable(text: str) -> str:

@@ -52,8 +52,8 @@ class GrpcioChannel:
                 ("grpc.http2.ping_timeout_ms", int(keepalive_s * 1000)),
                 ("grpc.http2.max_pings_without_data", 0),
             ]
-        if tls and tls.server_name:
-            self._options.append(("grpc.ssl_target_name_override", tls.server_name))
+        if tls and (tls.server_name or address.path):
+            self._options.append(("grpc.ssl_target_name_override", tls.server_name or address.host))
         self._channel: grpc.aio.Channel | None = None
         self._pem: Pem | None = None
         self._calls: dict[asyncio.Task[None], _Call] = {}

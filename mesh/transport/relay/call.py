@@ -151,12 +151,13 @@ class Call(Stream):
         link = cast("Link | None", self.connection)
         if link is None:
             return
-        if self._missing > WINDOW_BYTES and not self._reserved:
+        if self._body is not None and self._missing > WINDOW_BYTES and not self._reserved:
             if link.reserved_bytes and link.reserved_bytes + self._missing > ARRIVING_BYTES:
                 link.starved[self] = None
                 return
             self._reserved = self._missing
             link.reserved_bytes += self._reserved
+            self._body = _enlarged(self._body, self._missing)
         wanted = min(WINDOW_BYTES + (self._missing if self._reserved else 0), MAX_31_BITS)
         lacking = wanted - self.receive_window
         if lacking >= WINDOW_BYTES // 2 or self.receive_window < self._missing:
@@ -173,3 +174,10 @@ class Call(Stream):
             starved, link.starved = link.starved, {}
             for call in starved:
                 call._ask_for_more()
+
+
+def _enlarged(body: io.BytesIO, extra: int) -> io.BytesIO:
+    """A buffer of the exact size is neither moved as it fills, nor copied to become bytes."""
+    larger = io.BytesIO(bytes(body.tell() + extra))
+    larger.write(body.getvalue())
+    return larger

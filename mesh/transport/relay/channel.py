@@ -1,7 +1,6 @@
 """The relay's client side: each call becomes a stream on one of a few connections."""
 
 import asyncio
-import math
 from functools import lru_cache
 from time import monotonic
 from urllib.parse import unquote
@@ -203,11 +202,12 @@ class ClientCall(Call):
 
     def begin(self, link: ClientLink) -> None:
         head, channel = self._head, self._channel
-        block = _request_start(channel.scheme, channel.authority, head.method)
+        fields = wire.sendable(head.metadata) if head.metadata else []
         if head.deadline is not None:
-            block += _timeout(head.deadline - monotonic())
-        if head.metadata:
-            block += encode(wire.sendable(head.metadata))
+            fields.append(("grpc-timeout", _timeout(head.deadline - monotonic())))
+        block = _request_start(channel.scheme, channel.authority, head.method)
+        if fields:
+            block += encode(fields)
         if len(block) > link.peer_header_bytes:
             self.fail(wire.HEADERS_TOO_LARGE)
         else:
@@ -334,13 +334,11 @@ def _request_start(scheme: str, authority: str, method: str) -> bytes:
     )
 
 
-def _timeout(left_s: float) -> bytes:
+def _timeout(left_s: float) -> str:
     """Rounded up, so that the caller's deadline passes first. The value may have 8 digits."""
     if left_s < 99_999:
-        text = f"{max(math.ceil(left_s * 1000), 1)}m"
-    else:
-        text = f"{math.ceil(min(left_s, 99_999_999))}S"
-    return encode((("grpc-timeout", text),))
+        return f"{int(left_s * 1000) + 1}m" if left_s > 0 else "1n"
+    return f"{int(min(left_s, 99_999_998)) + 1}S"
 
 
 def _status(fields: Fields) -> Status:

@@ -49,16 +49,18 @@ class Decoder:
         self._size = 0
         self._capacity = TABLE_BYTES
 
-    def decode(self, block: bytes) -> list[Field]:
+    def decode(self, block: bytes, at: int = 0) -> tuple[list[Field], list[int]]:
+        """The fields from offset `at` on, and the offset at which each ends."""
         try:
-            return self._decode(block)
+            return self._decode(block, at)
         except (IndexError, ValueError, HPACKDecodingError):
             raise Violation("a header block does not decode", Error.COMPRESSION_ERROR) from None
 
-    def _decode(self, block: bytes) -> list[Field]:
+    def _decode(self, block: bytes, start: int) -> tuple[list[Field], list[int]]:
         fields: list[Field] = []
+        ends = []
         table, text = self._table, block.decode("latin-1")
-        at, end = 0, len(block)
+        at, end = start, len(block)
         while at < end:
             first = block[at]
             if 128 < first < 255:
@@ -71,9 +73,10 @@ class Decoder:
                 fields.append(table[index])
             elif 32 <= first < 64:
                 self._capacity, at = _integer(block, at, 31)
-                if fields or self._capacity > TABLE_BYTES:
+                if fields or start or self._capacity > TABLE_BYTES:
                     raise ValueError("the table's size changed too late, or to too much")
                 self._evict()
+                continue
             else:
                 if first in (0, 16, 64):
                     name, at = _string(block, text, at + 1)
@@ -86,9 +89,10 @@ class Decoder:
                     table.insert(_FIRST_DYNAMIC, (name, value))
                     self._size += len(name) + len(value) + FIELD_OVERHEAD_BYTES
                     self._evict()
+            ends.append(at)
         if at > end:
             raise ValueError("the last string is cut short")
-        return fields
+        return fields, ends
 
     def _evict(self) -> None:
         self.version += 1

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -24,56 +25,81 @@ class Fields(Struct, frozen=True, gc=False):
     control: dict[str, str]  # pseudo-headers and transport headers
     metadata: Metadata = ()
     has_pseudo: bool = False
+    size: int = 0
 
 
 MALFORMED = Fields({})
 TOO_LARGE = Fields({})
+_NOTHING = Fields({})
 
 
 class FieldReader:
-    """Reads one connection's blocks. Most repeat an earlier one, and cost one look-up."""
+    """Reads one connection's blocks.
+
+    Most repeat an earlier one, and cost one look-up. One with a timeout or a request id in it
+    still has the same lead as the last (method, path and so on), and only its rest is decoded.
+    """
 
     def __init__(self, pseudo: frozenset[str]) -> None:
         self._pseudo = pseudo
+        self._lead_names = pseudo | (TRANSPORT_HEADERS - {"grpc-timeout", "content-length"})
         self._decoder = Decoder()
         self._seen: dict[bytes, Fields] = {}
+        self._lead_bytes, self._lead = b"", _NOTHING
 
     def read(self, block: bytes) -> Fields:
         fields = self._seen.get(block)
-        if fields is None:
-            version = self._decoder.version
-            fields = self._sort(self._decoder.decode(block))
-            if version != self._decoder.version or len(self._seen) >= _CACHED_BLOCKS:
+        if fields is not None:
+            return fields
+        decoder, version = self._decoder, self._decoder.version
+        if self._lead_bytes and block.startswith(self._lead_bytes):
+            fields = _sort(self._lead, decoder.decode(block, len(self._lead_bytes))[0], frozenset())
+        else:
+            decoded, ends = decoder.decode(block)
+            fields = _sort(_NOTHING, decoded, self._pseudo)
+            if version == decoder.version and fields.has_pseudo:
+                self._learn_lead(block, decoded, ends)
+        if version != decoder.version:
+            self._seen.clear()
+            self._lead_bytes = b""
+        elif len(block) <= _CACHED_BYTES:
+            if len(self._seen) >= _CACHED_BLOCKS:
                 self._seen.clear()
-            elif len(block) <= _CACHED_BYTES:
-                self._seen[block] = fields
+            self._seen[block] = fields
         return fields
 
-    def _sort(self, fields: list[Field]) -> Fields:
-        control: dict[str, str] = {}
-        metadata = []
-        pseudo, pseudo_count, size = self._pseudo, 0, 0
-        for position, field in enumerate(fields):
-            name, value = field
-            size += len(name) + len(value) + FIELD_OVERHEAD_BYTES
-            if size > MAX_HEADER_BYTES:
-                return TOO_LARGE
-            if not value.isprintable() and _BAD_VALUE.search(value):
+    def _learn_lead(self, block: bytes, decoded: list[Field], ends: list[int]) -> None:
+        lead = list(takewhile(lambda field: field[0] in self._lead_names, decoded))
+        if lead[-1][0] not in self._pseudo:  # so no pseudo-header may follow
+            self._lead_bytes = block[: ends[len(lead) - 1]]
+            self._lead = _sort(_NOTHING, lead, self._pseudo)
+
+
+def _sort(lead: Fields, fields: list[Field], pseudo: frozenset[str]) -> Fields:
+    control, size = lead.control.copy(), lead.size
+    metadata = []
+    pseudo_count = 0
+    for position, field in enumerate(fields):
+        name, value = field
+        size += len(name) + len(value) + FIELD_OVERHEAD_BYTES
+        if size > MAX_HEADER_BYTES:
+            return TOO_LARGE
+        if not value.isprintable() and _BAD_VALUE.search(value):
+            return MALFORMED
+        if name in pseudo:
+            if position != pseudo_count or name in control:
                 return MALFORMED
-            if name in pseudo:
-                if position != pseudo_count or name in control:
-                    return MALFORMED
-                pseudo_count += 1
-                control[name] = value
-            elif name in TRANSPORT_HEADERS:
-                if name in CONNECTION_HEADERS or (name == "te" and value != "trailers"):
-                    return MALFORMED
-                control[name] = value
-            elif _is_token(name[:256]):
-                metadata.append(field)
-            else:
+            pseudo_count += 1
+            control[name] = value
+        elif name in TRANSPORT_HEADERS:
+            if name in CONNECTION_HEADERS or (name == "te" and value != "trailers"):
                 return MALFORMED
-        return Fields(control, tuple(metadata), pseudo_count > 0)
+            control[name] = value
+        elif _is_token(name[:256]):
+            metadata.append(field)
+        else:
+            return MALFORMED
+    return Fields(control, tuple(metadata), lead.has_pseudo or pseudo_count > 0, size)
 
 
 @lru_cache(512)

@@ -6,6 +6,7 @@ per connection. Output with any other cause goes out on the next turn of the loo
 
 import asyncio
 import threading
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
@@ -74,6 +75,10 @@ class Link(Connection, asyncio.Protocol):
                 link.flush()
             _reading.woken = outer
 
+    def eof_received(self) -> None:
+        # The socket closes once it is flushed, which a peer that reads no more would never allow.
+        self._end_in(LINGER_S, self._transport.abort)
+
     def connection_lost(self, error: Exception | None) -> None:
         self.cause = self.cause or (why(error) if error else "the connection closed")
         if self._timer is not None:
@@ -96,17 +101,22 @@ class Link(Connection, asyncio.Protocol):
             woken.append(self)
 
     def flush(self) -> None:
-        self.awake = True
-        self._write()
-        self.awake = False
-        if self.retired and not self.streams:
-            self._hang_up("the connection closed")
-        self.on_flushed()
+        try:
+            self.awake = True
+            self._write()
+            self.awake = False
+            if self.retired and not self.streams:
+                self._hang_up("the connection closed")
+            self.on_flushed()
+        except Exception:  # other connections wait their turn behind this one
+            log.exception("an HTTP/2 connection failed")
+            self.abort("an internal error")
 
     def abort(self, cause: str) -> None:
         self.cause = self.cause or cause
         self.retired = True
-        self._transport.abort()
+        if not self.closed.done():
+            self._transport.abort()
 
     def _write(self) -> None:
         transport = self._transport
@@ -135,8 +145,13 @@ class Link(Connection, asyncio.Protocol):
         # answer unread. So the peer gets a moment to close first.
         if self._transport.can_write_eof():
             self._transport.write_eof()
-        self._timer = self.loop.call_later(LINGER_S, self._close)
+        self._end_in(LINGER_S, self._close)
 
     def _close(self) -> None:
         self._transport.close()
-        self._timer = self.loop.call_later(FLUSH_TIMEOUT_S, self._transport.abort)
+        self._end_in(FLUSH_TIMEOUT_S, self._transport.abort)
+
+    def _end_in(self, delay_s: float, action: Callable[[], None]) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(delay_s, action)
