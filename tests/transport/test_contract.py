@@ -151,6 +151,7 @@ async def test_illegal_metadata_is_dropped_or_escaped(net):
     caller = Caller(await net.channel_to(service), head=Head(METHOD, illegal))
     call = await service.call()
     call.reply.headers(illegal)
+    await until(lambda: caller.metadata)
     call.reply.finish(Status(Code.ABORTED, "\ud800", illegal))
     assert await caller.finished() == Status(Code.ABORTED, "?", legal)
     assert call.head == Head(METHOD, legal)

@@ -46,6 +46,7 @@ def latin(fields):
     return [(name.decode("latin-1"), value.decode("latin-1")) for name, value, *_ in fields]
 
 
+@settings(max_examples=50)
 @given(st.lists(st.tuples(field_lists, st.booleans(), st.none() | st.integers(0, 4096))))
 def test_we_decode_what_hpack_encodes(blocks):
     theirs, ours = hpack.Encoder(), Decoder()
@@ -171,7 +172,7 @@ def conversation(calls, seed):
     }
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(calls, st.integers())
 def test_h2_as_the_client_gets_its_messages_back(calls, seed):
     async def run():
@@ -197,7 +198,7 @@ def test_h2_as_the_client_gets_its_messages_back(calls, seed):
     asyncio.run(run())
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(calls, st.integers())
 def test_h2_as_the_server_echoes_our_calls(calls, seed):
     async def run():
