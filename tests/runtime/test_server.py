@@ -200,6 +200,7 @@ def sizeable_models(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_sizes_are_real_and_resident_memory_stays_within_capacity_under_churn(tmp_path):
     paths, capacity = sizeable_models(tmp_path), 64 * MIB
     rows = np.array(models.IRIS_ROWS, np.float32)
@@ -227,6 +228,7 @@ def test_sizes_are_real_and_resident_memory_stays_within_capacity_under_churn(tm
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_ten_thousand_distinct_models_all_answer_with_no_thread_each(tmp_path):
     own = models.iris(tmp_path / "model.joblib")
     with BuiltinServer() as server:
