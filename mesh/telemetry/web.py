@@ -1,5 +1,6 @@
 """Runs an HTTP listener, and the one for /metrics, /ready and /live."""
 
+import asyncio
 import ipaddress
 import os
 import ssl
@@ -12,6 +13,9 @@ from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mesh.errors import Code, MeshError
+
+# Set when the listener begins to close, for handlers that would otherwise wait out its grace.
+CLOSING = web.AppKey("closing", asyncio.Event)
 
 
 @lru_cache(maxsize=256)
@@ -28,7 +32,10 @@ def _no_other_sites(on_loopback: bool) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
-        if origin is not None and origin.partition("://")[2] != host:
+        # An image or a frame comes with no Origin. A link that somebody follows is welcome.
+        embedded = request.headers.get("Sec-Fetch-Dest", "document") != "document"
+        foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+        if (origin is not None and origin.partition("://")[2] != host) or (embedded and foreign):
             error = "requests from other web sites are refused"
         # Any other name for a loopback address is how DNS rebinding looks.
         elif on_loopback and not is_loopback(host.rpartition(":")[0]) and not is_loopback(host):
@@ -52,6 +59,7 @@ async def serve_http(
 ) -> AsyncIterator[int]:
     """Yields the port as bound."""
     app.middlewares.insert(0, _no_other_sites(is_loopback(host)))
+    app[CLOSING] = asyncio.Event()
     runner = web.AppRunner(
         app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_s
     )
@@ -69,6 +77,7 @@ async def serve_http(
             ) from None
         yield runner.addresses[0][1]
     finally:
+        app[CLOSING].set()
         await runner.cleanup()
 
 

@@ -1,0 +1,140 @@
+"""The mesh at a glance. The answer has a bounded size, however large the mesh is."""
+
+import heapq
+from itertools import islice
+
+from mesh.api.history import History
+from mesh.api.objects import RUNTIMES, Object, names_of, render
+from mesh.console.slices import select, slices
+from mesh.core.records import CopyState, Pod, PodState
+from mesh.core.status import canary_share, model_status, transition
+from mesh.core.view import View
+from mesh.registry import backup
+
+MAX_BLOCKS = 32  # models drawn in a pod; the smaller ones become one block
+MAX_PODS = 120
+_MAX_RUNTIMES = 100
+_MAX_CARDS = 12  # of rollouts, experiments and bad records
+_MAX_EVENTS = 40
+
+
+async def overview(view: View, history: History) -> Object:
+    pods = {id: row.value for id, row in view.pods.rows.items()}
+    ready = [pod for pod in pods.values() if pod.state is PodState.READY]
+    chosen = heapq.nsmallest(MAX_PODS, pods, key=lambda id: (pods[id].state is PodState.READY, id))
+    drawn = [await _pod(view, id, pods[id]) for id in sorted(chosen)]
+    moving = await select(
+        view.vmodels.rows,
+        lambda name: (vmodel := view.vmodels.get(name)) and vmodel.active != vmodel.target,
+    )
+    experiments = heapq.nsmallest(_MAX_CARDS, view.experiment_specs)
+    bad = (
+        {"key": table.key(id), "error": row.error}
+        for table in view.tables.values()
+        for id, row in table.bad.items()
+    )
+    return {
+        "totals": {
+            "services": len(view.vmodels.rows) + len(view.vmodels.bad),
+            "models": len(view.models.rows) + len(view.models.bad),
+            "pods": len(pods),
+            "readyPods": len(ready),
+            "usedBytes": sum(view.used_bytes[pod.incarnation] for pod in ready),
+            "capacityBytes": sum(pod.capacity_bytes for pod in ready),
+            "rollouts": len(moving),
+            "experiments": len(view.experiment_specs),
+            "badRecords": view.bad_records(),
+        },
+        "restore": backup.UNFINISHED if backup.RESTORING in view.marks else "",
+        "badRecords": list(islice(bad, _MAX_CARDS)),
+        "runtimes": _runtimes(view),
+        "pods": drawn,
+        "rollouts": [each for name in moving[:_MAX_CARDS] if (each := _rollout(view, name))],
+        "experiments": [_experiment(view, name) for name in experiments],
+        "events": list(islice(reversed(history.events), _MAX_EVENTS)),
+    }
+
+
+def _verdict(shown: Object) -> Object:
+    condition = shown["status"]["conditions"][-1]
+    return {
+        "name": shown["metadata"]["name"],
+        "ready": condition["status"] == "True",
+        "reason": condition["reason"],
+        "message": condition["message"],
+    }
+
+
+def _runtimes(view: View) -> list[Object]:
+    # A ServingRuntime comes last, and so hides a ClusterServingRuntime of its name.
+    kinds = {name: kind for kind in reversed(RUNTIMES) for name in names_of(view, kind)}
+    runtimes = []
+    for name in heapq.nsmallest(_MAX_RUNTIMES, kinds, key=lambda n: (n not in view.pods_of, n)):
+        shown, spec = render(view, kinds[name], name), view.runtime(name)
+        assert shown
+        runtimes.append(
+            _verdict(shown)
+            | {
+                "formats": sorted({each.name for each in spec.formats}) if spec else [],
+                "readyPods": shown["status"].get("readyPods", 0),
+                "wantedPods": shown["status"].get("wantedPods"),
+            }
+        )
+    return runtimes
+
+
+async def _pod(view: View, id: str, pod: Pod) -> Object:
+    largest: list[tuple[int, str, CopyState]] = []
+    count = used_bytes = 0
+    async for part in slices(view.copies_on.of(id)):
+        copies = view.copies_on.of(id)
+        held = [
+            (copy.size_bytes, model_id, copy.state)
+            for model_id in part
+            if (copy := copies.get(model_id)) and copy.incarnation == pod.incarnation and copy.held
+        ]
+        count += len(held)
+        used_bytes += sum(each[0] for each in held)
+        largest = heapq.nlargest(MAX_BLOCKS, largest + held)
+    return {
+        "name": id,
+        "runtime": pod.runtime,
+        "state": pod.state.capitalize(),
+        "message": pod.message,
+        "capacityBytes": pod.capacity_bytes,
+        "usedBytes": used_bytes,
+        "models": count,
+        "largest": [
+            {
+                "id": model_id,
+                "name": (model := view.models.get(model_id)) and model.made_for,
+                "bytes": size_bytes,
+                "loaded": state is CopyState.LOADED,
+            }
+            for size_bytes, model_id, state in largest
+        ],
+    }
+
+
+def _rollout(view: View, name: str) -> Object | None:
+    vmodel = view.vmodels.get(name)
+    if vmodel is None or vmodel.active == vmodel.target:
+        return None
+    target = model_status(view, vmodel.target)
+    return {
+        "name": name,
+        "active": vmodel.active,
+        "target": vmodel.target,
+        "targetState": target.state,
+        "transition": transition(view, vmodel),
+        "canary": vmodel.canary_percent is not None,
+        "percent": canary_share(view, vmodel),
+        "message": target.problem.message if target.problem else "",
+    }
+
+
+def _experiment(view: View, name: str) -> Object:
+    shown = render(view, "Experiment", name)
+    assert shown
+    status = shown["status"]
+    return _verdict(shown) | {"candidates": status["candidates"], "mirror": status.get("mirror")}
