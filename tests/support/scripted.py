@@ -10,6 +10,7 @@ A model's path is its script: words such as `load=3,size=100`.
 
 A request's `id` can hold words too: `hang` waits to be cancelled, `gate=FILE` waits for the file,
 `forget` drops the model, `error=CODE` fails the call, and `pad=N` adds N bytes to the answer.
+$LOADS can hold `gate=FILE` or `fail` for every load, and READY waits for the file $READY_GATE.
 Everything that happens is appended to $SCRIPTED_LOG as JSON lines.
 """
 
@@ -48,6 +49,8 @@ class Server:
 
     async def runtimeStatus(self, request, context):
         self.models.clear()
+        if not Path(os.environ.get("READY_GATE", "/")).exists():
+            return runtime_pb2.RuntimeStatusResponse(status="STARTING")
         methods = {
             "inference.GRPCInferenceService/ModelInfer": {"idInjectionPath": [1]},
             "tensorflow.serving.PredictionService/Predict": {"idInjectionPath": [1, 1]},
@@ -70,6 +73,9 @@ class Server:
         note("load", id, path=request.modelPath, key=request.modelKey)
         await asyncio.sleep(float(script.get("load", 0)))
         await gate(script)
+        await gate(words(os.environ.get("LOADS", "")))
+        if "fail" in os.environ.get("LOADS", ""):
+            script["fail"] = ""
         if "crash" in script:
             os._exit(9)
         if "fail" in script and (not script["fail"] or Path(script["fail"]).exists()):
