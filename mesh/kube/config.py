@@ -27,8 +27,8 @@ class Section(Struct, frozen=True, rename="camel"):
 
 
 class Resources(Section, frozen=True):
-    requests: dict[str, str] = {"cpu": "100m", "memory": "192Mi"}
-    limits: dict[str, str] = {"memory": "1Gi"}
+    requests: dict[str, str]
+    limits: dict[str, str]
 
 
 class ScaleToZero(Section, frozen=True):
@@ -59,9 +59,7 @@ class Store(Section, frozen=True):
 class Servers(Section, frozen=True):
     replicas: Positive = 1
     max_replicas: Count = 0  # above `replicas`, an HPA scales between the two
-    resources: Resources = field(
-        default_factory=lambda: Resources(requests={"cpu": "500m", "memory": "256Mi"})
-    )
+    resources: Resources = Resources({"cpu": "500m", "memory": "256Mi"}, {"memory": "1Gi"})
 
 
 class Config(Section, frozen=True):
@@ -84,7 +82,9 @@ class Config(Section, frozen=True):
     runtime_pod_labels: dict[str, str] = {}
     runtime_pod_annotations: dict[str, str] = {}
     image_pull_secrets: tuple[dict[str, str], ...] = ()
-    model_mesh_resources: Resources = Resources()
+    model_mesh_resources: Resources = Resources(
+        {"cpu": "100m", "memory": "192Mi"}, {"memory": "1Gi"}
+    )
     # Ours.
     store: Store = Store()
     servers: Servers = Servers()

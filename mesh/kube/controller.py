@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
@@ -22,8 +21,6 @@ from mesh.kube.writer import Writer, place_of
 from mesh.registry.queue import WorkQueue
 from mesh.resources import Invalid
 from mesh.resources.specs import Manifest
-
-Job = Callable[..., Awaitable[None]]
 
 
 class Options(Struct, frozen=True):
@@ -45,8 +42,7 @@ class Controller:
         self._cluster = Cluster(kube, options.home, single=options.single, changed=self._changed)
         self._writer = Writer(kube, options.home)
         self._tasks = asyncio.TaskGroup()
-        # A job is a method and its arguments, so that repeats merge.
-        self._jobs: WorkQueue[tuple[Job, *tuple[str, ...]]] = WorkQueue(max_backoff_s=10)
+        self._jobs: WorkQueue[tuple[str, ...]] = WorkQueue(max_backoff_s=10)
         self._config = Config()
         self._configured = False
         self._config_maps: dict[str, Manifest | None] = dict.fromkeys(CONFIG_MAPS)
@@ -64,8 +60,19 @@ class Controller:
             await self._cluster.start(tasks)
             for watch in self._config_watches.values():
                 await watch.synced.wait()
-            self._jobs.add((self._configure,))
-            await self._jobs.run(lambda job: job[0](*job[1:]), workers=4)
+            self._jobs.add(("configure",))
+            await self._jobs.run(self._work, workers=4)
+
+    async def _work(self, job: tuple[str, ...]) -> None:
+        match job:
+            case ["configure"]:
+                await self._configure()
+            case ["cluster runtime", name]:
+                await self._report_cluster_runtime(name)
+            case ["bootstrap"] if self._configured:
+                await self._bootstrap()
+            case ["namespace", name] if self._configured:
+                await self._reconcile_namespace(name)
 
     def _config_changed(self, namespace: str, name: str) -> None:
         found = self._config_watches[name].get(namespace, name)
@@ -73,13 +80,13 @@ class Controller:
         # could move every mesh to another store, or claim ModelMesh's namespaces.
         if found or name != CONFIG_MAPS[0]:
             self._config_maps[name] = found
-            self._jobs.add((self._configure,))
+            self._jobs.add(("configure",))
 
     def _changed(self, kind: str, namespace: str, name: str) -> None:
         if self._cluster.get(kind, namespace, name) is None:
             self._writer.forget((kind, namespace, name))
         if kind == "ClusterServingRuntime":
-            self._jobs.add((self._report_cluster_runtime, name))
+            self._jobs.add(("cluster runtime", name))
             for each in self._meshes.values():
                 each.sync.touch((kind, name))
         elif kind in KINDS:
@@ -90,7 +97,7 @@ class Controller:
         elif kind == "Namespace":
             self._wake(name, objects=True)
         elif (kind, namespace, name) == ("Secret", self._options.home, STORE_SECRET):
-            self._jobs.add((self._bootstrap,))
+            self._jobs.add(("bootstrap",))
             for served in self._meshes:
                 self._wake(served)
         else:
@@ -98,7 +105,7 @@ class Controller:
 
     def _wake(self, namespace: str, *, objects: bool = False) -> None:
         self._namespaces.add(namespace)
-        self._jobs.add((self._reconcile_namespace, namespace))
+        self._jobs.add(("namespace", namespace))
         if objects and (mesh := self._meshes.get(namespace)):
             mesh.sync.touch_all()
 
@@ -117,14 +124,12 @@ class Controller:
         for name in filter(None, (config.storage_secret_name, config.tls.secret_name)):
             await self._cluster.watch_secret(self._tasks, name, Code.PERMISSION_DENIED)
         self._config, self._configured = config, True
-        self._jobs.add((self._bootstrap,))
+        self._jobs.add(("bootstrap",))
         for namespace in list(self._namespaces):
             self._wake(namespace, objects=True)
 
     async def _bootstrap(self) -> None:
         """Creates what one `kubectl apply` cannot: secrets, and objects of the new kinds."""
-        if not self._configured:
-            return
         home = self._options.home
         if not self._config.store.url and not self._cluster.get("Secret", home, STORE_SECRET):
             secret = await asyncio.to_thread(credentials.store_secret, self._site(home))
@@ -142,8 +147,6 @@ class Controller:
             await self._writer.set_status(declared.source, verdict | generation)
 
     async def _reconcile_namespace(self, namespace: str) -> None:
-        if not self._configured:
-            return
         if self._cluster.is_served(namespace, self._config):
             if namespace not in self._meshes or self._meshes[namespace].task.cancelling():
                 self._meshes[namespace] = self._start(namespace)
@@ -158,7 +161,7 @@ class Controller:
         wake = functools.partial(self._wake, namespace)
         sync = Sync(self._cluster, self._writer, namespace, lambda: self._config, wake)
         override = self._options.override if namespace == self._options.home else None
-        again_in = functools.partial(self._jobs.add_after, (self._reconcile_namespace, namespace))
+        again_in = functools.partial(self._jobs.add_after, ("namespace", namespace))
         launcher = Launcher(self._cluster, self._writer, sync, override, again_in)
         return _Mesh(sync, launcher, self._tasks.create_task(sync.run()))
 

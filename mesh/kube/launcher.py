@@ -62,7 +62,7 @@ class Launcher:
         finally:
             self._sync.link.point_at(self._target(site))
 
-        servers = list(server_pods.server_objects(site, self._replicas(site, site.service) or 0))
+        servers = list(server_pods.server_objects(site, self._replicas(site, site.service)))
         failures += [await self._ensure(each, about=service) for each in servers]
         keep = {place_of(each) for each in (service, *servers)}
         plans = list(self._plans(site))
@@ -115,7 +115,9 @@ class Launcher:
             copy = site.resource("Secret", STORE_SECRET, data=original.get("data", {}))
             await self._writer.ensure(copy, store)
             store = copy
-        if not store and site.store_url.startswith("etcds:"):
+        if not store and not config.store.url:
+            raise MeshError(Code.UNAVAILABLE, f"Secret {STORE_SECRET} is still being generated")
+        if not store and config.store.url.startswith("etcds:"):
             raise MeshError(
                 Code.FAILED_PRECONDITION,
                 f"Secret {site.home}/{STORE_SECRET} is missing; it holds etcd's TLS files",
@@ -142,9 +144,9 @@ class Launcher:
         address = f"{site.host}.svc:{site.config.inference_service_port}"
         return Target(address, token, certificate=self._certificate(site), server_name=site.host)
 
-    def _replicas(self, site: Site, deployment: str) -> int | None:
+    def _replicas(self, site: Site, deployment: str) -> int:
         found = self._cluster.get("Deployment", site.namespace, deployment)
-        return found["spec"]["replicas"] if found else None
+        return int(found["spec"]["replicas"]) if found else 0
 
     def _plans(self, site: Site) -> Iterator[_Plan]:
         lower_since, self._lower_since = self._lower_since, {}
@@ -157,7 +159,7 @@ class Launcher:
             stored = self._sync.link.objects.get((runtime.source["kind"], name))
             if stored and objects.is_from(stored, runtime.source):
                 manifest, wanted = stored, stored["status"].get("wantedPods")
-            elif runtime.manifest and current is None:
+            elif runtime.manifest and not current:
                 manifest, wanted = runtime.manifest, 0
             else:
                 yield _Plan(runtime, deployment)
@@ -166,7 +168,6 @@ class Launcher:
             assert isinstance(spec, RuntimeSpec)
             if not spec.enabled or spec.problem:
                 continue
-            current = current or 0
             if wanted is None or (wanted < current and self._holds(name, lower_since)):
                 wanted = current
             claims = self._claims(site, spec)

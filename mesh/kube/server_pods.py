@@ -29,7 +29,7 @@ def server_objects(site: Site, current_replicas: int) -> Iterator[Manifest]:
     """All but the Service. `current_replicas` is 0 if there is no Deployment yet."""
     config, servers = site.config, site.config.servers
     autoscaled = servers.max_replicas > servers.replicas
-    yield _deployment(site, (autoscaled and current_replicas) or servers.replicas)
+    yield _deployment(site, max(servers.replicas, current_replicas if autoscaled else 0))
     if autoscaled:
         yield shared.autoscaler(site, site.service, servers.replicas, servers.max_replicas)
     if config.disruption_budgets:

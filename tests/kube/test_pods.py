@@ -8,7 +8,7 @@ from mesh.kube.defaults import default_runtimes
 from mesh.kube.runtime_pods import runtime_objects
 from mesh.kube.server_pods import server_objects, service
 from mesh.kube.site import Site
-from tests.support.kube import runtime
+from tests.support.manifests import runtime
 
 HPA = {"serving.kserve.io/autoscalerClass": "hpa", "serving.kserve.io/max-scale": "5"}
 
@@ -82,16 +82,19 @@ def test_long_names_fit_a_label_and_stay_distinct():
     ("wanted", "current", "replicas", "autoscalers"), [(2, 0, 1, 1), (2, 4, 4, 1), (0, 4, 0, 0)]
 )
 def test_an_hpa_has_the_count_except_at_zero(wanted, current, replicas, autoscalers):
-    deployment, *rest = objects(runtime("r", HPA), wanted=wanted, current=current)
+    deployment, *rest = objects(runtime("r", annotations=HPA), wanted=wanted, current=current)
     assert (deployment["spec"]["replicas"], len(rest)) == (replicas, autoscalers)
 
 
 @pytest.mark.parametrize(
     ("manifest", "cause"),
     [
-        (runtime("r", HPA, replicas=2), "cannot be combined with spec.replicas"),
-        (runtime("r", HPA | {"serving.kserve.io/min-scale": "9"}), "at least min-scale"),
-        (runtime("r", HPA | {"serving.kserve.io/metrics": "rps"}), "cpu or memory"),
+        (runtime("r", annotations=HPA, replicas=2), "cannot be combined with spec.replicas"),
+        (
+            runtime("r", annotations=HPA | {"serving.kserve.io/min-scale": "9"}),
+            "at least min-scale",
+        ),
+        (runtime("r", annotations=HPA | {"serving.kserve.io/metrics": "rps"}), "cpu or memory"),
         (runtime("r", grpcEndpoint="unix:socket"), "absolute path"),
         (runtime("r", volumes=[{"name": "models-dir"}]), "reserved"),
         (

@@ -3,7 +3,8 @@ import pytest
 from mesh.kube import status as statuses
 from mesh.kube.config import Config, parse_config
 from mesh.kube.declared import declare, is_from, reflects, runtime_for
-from tests.support.kube import runtime, service
+from tests.support.kube import service
+from tests.support.manifests import runtime
 
 ISVC = "InferenceService"
 
@@ -45,12 +46,13 @@ def test_what_is_kserves_is_not_ours():
 
 
 def test_a_runtime_counts_for_a_service_unless_it_is_disabled_or_hidden():
-    named = declared(service("s", "s3://b/m", "r")).spec
+    named = declared(service("s", "s3://b/m", runtime="r")).spec
     cluster = declared(runtime("r", kind="ClusterServingRuntime"))
     assert runtime_for(named, [cluster]) is cluster
     assert runtime_for(named, [declared(runtime("r", disabled=True)), cluster]) is None
     assert runtime_for(named, [declared(runtime("r", containers=[]))]).problem
-    assert runtime_for(declared(service("s", "s3://b/m")).spec, [cluster]) is None
+    assert runtime_for(declared(service("s", "s3://b/m")).spec, [cluster]) is cluster
+    assert runtime_for(declared(service("s", "s3://b/m", "onnx")).spec, [cluster]) is None
 
 
 def test_a_runtime_that_is_on_its_way_is_not_blamed():

@@ -7,13 +7,13 @@ import signal
 import ssl
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx2
 import yaml
 
-from tests.support import ROOT, free_port, tool, wait_for
+from tests.support import ROOT, free_port, manifests, tool, wait_for
 from tests.support.etcd import ALONE, EtcdProcess
 from tests.support.pki import Authority
 
@@ -35,8 +35,8 @@ class Cluster:
 
     def __enter__(self):
         with ExitStack() as stack:
-            self._etcd = stack.enter_context(EtcdProcess(*ALONE))
-            _, self._key = Authority(self.folder / "accounts").issue("accounts")
+            self.etcd = stack.enter_context(EtcdProcess(*ALONE))
+            self._public_key, self._key = Authority(self.folder / "accounts").issue("accounts")
             (self.folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
             stack.callback(self.stop_apiserver)
             self.start_apiserver()
@@ -60,7 +60,7 @@ class Cluster:
     def start_apiserver(self):
         self._apiserver = self._spawn(
             "kube-apiserver",
-            f"--etcd-servers=http://{self._etcd.endpoint}",
+            f"--etcd-servers=http://{self.etcd.endpoint}",
             f"--bind-address={self.host}",
             f"--advertise-address={self.host}",
             f"--secure-port={self.port}",
@@ -71,7 +71,7 @@ class Cluster:
             f"--token-auth-file={self.folder / 'tokens.csv'}",
             "--service-cluster-ip-range=10.96.0.0/16",
             "--service-account-issuer=https://kubernetes.default.svc",
-            f"--service-account-key-file={self._key}",
+            f"--service-account-key-file={self._public_key}",
             f"--service-account-signing-key-file={self._key}",
         )
         wait_for(self.ca.with_suffix(".key").exists)
@@ -150,6 +150,7 @@ class Namespace:
         "servingruntime": "apis/serving.kserve.io/v1alpha1 servingruntimes",
         "experiment": "apis/serving.mesh.dev/v1alpha1 experiments",
         "deployment": "apis/apps/v1 deployments",
+        "statefulset": "apis/apps/v1 statefulsets",
         "hpa": "apis/autoscaling/v2 horizontalpodautoscalers",
         "pdb": "apis/policy/v1 poddisruptionbudgets",
         "networkpolicy": "apis/networking.k8s.io/v1 networkpolicies",
@@ -202,6 +203,16 @@ class Namespace:
             return wait_for(condition)
         except AssertionError:
             raise AssertionError(f"{name} is not {reason}: {self.status(name, kind)}") from None
+
+    @contextmanager
+    def history(self, kind):
+        """Yields a list that, after the block, holds every version written during it."""
+        versions, http = [], self.cluster.http
+        since = http.get(self.path(kind)).json()["metadata"]["resourceVersion"]
+        yield versions
+        replay = {"watch": "true", "resourceVersion": since, "timeoutSeconds": 2}
+        lines = http.get(self.path(kind), params=replay).raise_for_status().content.splitlines()
+        versions += [json.loads(line)["object"] for line in lines]
 
     def events(self, reason):
         return [each["message"] for each in self.list("event").values() if each["reason"] == reason]
@@ -258,27 +269,13 @@ class Controller:
             )
 
 
-def manifest(api_version, kind, name, annotations=None, **body):
-    metadata = {"name": name, "annotations": annotations or {}}
-    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+def manifest(api_version, kind, name, **body):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **body}
 
 
-def runtime(name, annotations=None, kind="ServingRuntime", **spec):
-    """One that runs the built-in model server. Only services that name it are placed on it."""
-    body = {
-        "multiModel": True,
-        "supportedModelFormats": [{"name": "sklearn"}],
-        "containers": [{"name": "server", "command": ["mesh", "runtime"]}],
-    }
-    return manifest("serving.kserve.io/v1alpha1", kind, name, annotations, spec=body | spec)
-
-
-def service(name, uri, runtime=None, format="sklearn", annotations=None, **predictor):
-    model = {"modelFormat": {"name": format}, "storageUri": str(uri)}
-    model |= {"runtime": runtime} if runtime else {}
-    spec = {"predictor": {"model": model, **predictor}}
+def service(name, source, format="sklearn", *, annotations=None, **options):
     annotations = MODELMESH | (annotations or {})
-    return manifest("serving.kserve.io/v1beta1", "InferenceService", name, annotations, spec=spec)
+    return manifests.service(name, source, format, annotations=annotations, **options)
 
 
 def _kill(process):

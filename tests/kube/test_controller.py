@@ -1,0 +1,336 @@
+"""What kubectl does and shows, with a real registry behind it."""
+
+import base64
+import json
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from mesh.client import MeshError
+from tests.support import manifests, wait_for
+from tests.support.kube import DEPLOY, Cluster, manifest, service
+from tests.support.kube_mesh import ServedNamespace
+from tests.support.manifests import experiment, scripted_runtime
+from tests.support.mesh import http
+
+pytestmark = pytest.mark.slow
+
+HOME = "modelmesh-serving"
+SETTLED = {"activeModelState": "Loaded", "targetModelState": ""}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.install(DEPLOY / "overlays/quickstart")
+        with ServedNamespace(cluster.namespace(HOME), tmp_path_factory.mktemp("mesh")) as served:
+            start_runtime(served, "shared")
+            yield served
+
+
+@pytest.fixture
+def home(served):
+    yield served.home
+    print(served.controller.log()[-4000:])
+
+
+def start_runtime(served, name, **options):
+    """Each test's runtimes serve a format of their own name."""
+    served.home.apply(scripted_runtime(name, [name], **options))
+    return served.mesh.pod(name).ready()
+
+
+def model(name, script="size=10", format="shared", **options):
+    return service(name, script, format, **options)
+
+
+def model_status(home, name):
+    return home.status(name).get("modelStatus", {})
+
+
+def reaches(home, name, transition, **states):
+    wanted = {"transitionStatus": transition, "states": SETTLED | states}
+    wait_for(lambda: home.ready(name) and wanted.items() <= model_status(home, name).items())
+
+
+def reasons(versions):
+    conditions = (each.get("status", {}).get("conditions", ()) for each in versions)
+    return {each["reason"] for group in conditions for each in group}
+
+
+def replicas(home, runtime):
+    return (home.get("deployment", f"{HOME}-{runtime}") or {}).get("spec", {}).get("replicas")
+
+
+def delete_keys(etcd, prefix):
+    key, end = (base64.b64encode(each.encode()).decode() for each in (prefix, f"{prefix}~"))
+    body = json.dumps({"key": key, "range_end": end}).encode()
+    assert json.loads(http(f"http://{etcd.endpoint}/v3/kv/deleterange", body)[2])["deleted"]
+
+
+@contextmanager
+def stopped(controller):
+    assert controller.stop() == 0
+    try:
+        yield
+    finally:
+        controller.start()
+
+
+def test_a_new_runtime_is_recognised_at_once_and_loads_when_its_pod_is_ready(served, home):
+    names = [f"second-{index}" for index in range(10)]
+    with home.history("isvc") as versions:
+        # Paused, the controller then meets services and runtimes at once, on separate watches.
+        served.controller.process.send_signal(signal.SIGSTOP)
+        try:
+            home.apply(
+                *(model(name, runtime=name) for name in names[:5]),
+                *(model(name, format=name) for name in names[5:]),
+                *(scripted_runtime(name, [name]) for name in names),
+            )
+        finally:
+            served.controller.process.send_signal(signal.SIGCONT)
+        for name in names:
+            home.wait_reason(name, "RuntimeUnhealthy")
+    assert reasons(versions) == {"RuntimeUnhealthy"}
+    assert model_status(home, "second-0")["states"]["activeModelState"] == "Pending"
+    wait_for(lambda: replicas(home, "second-0") == 1)
+
+    served.mesh.pod("second-0")
+    home.wait_ready("isvc/second-0", "servingruntime/second-0")
+    assert served.server.infer("second-0").model_name.startswith("second-0__isvc-")
+    wait_for(lambda: home.events("Ready"))
+    home.kubectl("delete", "isvc,servingruntime", *names, "--wait=false")
+
+
+def test_a_runtime_that_the_registry_lacks_is_not_reported_as_unknown(home):
+    home.apply(model("orphan", runtime="broken"))
+    home.wait_reason("orphan", "RuntimeNotRecognized")
+    home.apply(scripted_runtime("broken", ["broken"], grpcEndpoint="8085"))
+    assert "spec.grpcEndpoint" in home.wait_reason("orphan", "RuntimeUnhealthy")["message"]
+    home.wait_reason("broken", "InvalidSpec", "servingruntime")
+    home.kubectl("delete", "servingruntime", "broken")
+    home.wait_reason("orphan", "RuntimeNotRecognized")
+
+
+def test_deleting_the_runtime_and_then_its_service_leaves_no_key(served, home):
+    pod = start_runtime(served, "last")
+    home.apply(model("lonely", format="last"))
+    home.wait_ready("isvc/lonely")
+    home.kubectl("delete", "servingruntime", "last")
+    home.wait_reason("lonely", "NoSupportingRuntime")
+    wait_for(lambda: replicas(home, "last") is None)
+    pod.kill()
+    home.kubectl("delete", "isvc", "lonely")
+    wait_for(lambda: not served.mesh.keys_naming("lonely"))
+
+    start_runtime(served, "last")
+    home.wait_reason("last", "PodsReady", "servingruntime")
+    assert len(served.mesh.script("load", "lonely")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("fail", "ModelLoadFailed"), ("gate", "Loading"), ("killed", None)]
+)
+def test_a_stuck_service_is_deleted_and_loaded_afresh(served, home, tmp_path, name, reason):
+    flag = tmp_path / "flag"
+    pod = start_runtime(served, name)
+    if name == "fail":
+        flag.touch()
+    declared = model(name, f"{'fail' if name == 'fail' else 'gate'}={flag}", name)
+    home.apply(declared)
+    wait_for(lambda: served.mesh.script("load", name))
+    if reason:
+        home.wait_reason(name, reason)
+    else:
+        pod.model_server.kill()
+        wait_for(lambda: home.ready(name).get("reason") not in (None, "Loading"))
+    home.kubectl("delete", "isvc", name)
+    wait_for(lambda: name not in served.names())
+    flag.unlink() if name == "fail" else flag.touch()
+    loads = len(served.mesh.script("load", name))
+    home.apply(declared)
+    if not reason:
+        pod.model_server.start()
+    home.wait_ready(f"isvc/{name}")
+    assert len(served.mesh.script("load", name)) > loads
+
+
+def test_models_move_when_their_runtime_is_deleted(served, home):
+    start_runtime(served, "leaving")
+    home.apply(model("mover", format="leaving"))
+    home.wait_ready("isvc/mover")
+    home.apply(scripted_runtime("heir", ["leaving"], kind="ClusterServingRuntime"))
+    heir = served.mesh.pod("heir").ready()
+    home.kubectl("delete", "servingruntime", "leaving")
+    wait_for(lambda: served.server.holders("mover") == [heir.id])
+    home.wait_ready("isvc/mover", "clusterservingruntime/heir")
+    assert replicas(home, "heir") == 1
+    home.kubectl("delete", "isvc/mover", "clusterservingruntime/heir")
+
+
+def test_status_settles_after_a_lost_pod_and_an_abandoned_rollout(served, home, tmp_path):
+    pod, original = start_runtime(served, "spot"), model("steady", format="spot")
+    home.apply(original)
+    reaches(home, "steady", "UpToDate")
+    home.apply(model("steady", f"gate={tmp_path / 'never'}", "spot"))
+    reaches(home, "steady", "InProgress", targetModelState="Loading")
+    home.apply(original)
+    reaches(home, "steady", "UpToDate")
+
+    other = served.mesh.pod("spot").ready()
+    pod.agent.stop()
+    wait_for(lambda: served.server.holders("steady") == [other.id])
+    wait_for(lambda: model_status(home, "steady")["copies"]["totalCopies"] == 1)
+    reaches(home, "steady", "UpToDate")
+
+
+def test_each_status_describes_the_generation_that_it_names(home):
+    with home.history("isvc") as versions:
+        home.apply(*(model("edited", f"size={size}") for size in range(1, 9)))
+        reaches(home, "edited", "UpToDate")
+    revisions = {
+        (status["observedGeneration"], status["components"]["predictor"]["latestCreatedRevision"])
+        for each in versions
+        if (status := each.get("status"))
+    }
+    assert max(revisions)[0] == 8
+    assert len(revisions) == len(dict(revisions)) == len({each for _, each in revisions})
+
+
+def test_a_malformed_edit_says_why_while_the_last_good_version_serves(served, home):
+    home.apply(model("typo"), model("never-good", "ftp://host/model"))
+    home.wait_ready("isvc/typo")
+    good = served.server.infer("typo").model_name
+    home.apply(model("typo", "ftp://host/model"))
+    edited, new = (home.wait_reason(name, "InvalidSpec") for name in ("typo", "never-good"))
+    assert "storageUri" in edited["message"]
+    assert (edited["status"], new["status"]) == ("True", "False")
+    assert model_status(home, "typo")["transitionStatus"] == "InvalidSpec"
+    assert served.server.infer("typo").model_name == good
+    wait_for(lambda: edited["message"] in home.events("InvalidSpec"))
+
+
+def test_a_deployment_that_kubernetes_refuses_shows_in_the_runtimes_status(home):
+    home.apply(scripted_runtime("refused", ["refused"], nodeSelector={"not a label": "x"}))
+    assert "not a label" in home.wait_reason("refused", "CannotDeploy", "servingruntime")["message"]
+    home.apply(scripted_runtime("refused", ["refused"]))
+    home.wait_reason("refused", "ScaledToZero", "servingruntime")
+
+
+def test_replicas_follow_the_registry_or_an_hpa_down_to_zero(home):
+    hpa = {"autoscalerClass": "hpa", "min-scale": "2", "max-scale": "4"}
+    annotations = {f"serving.kserve.io/{key}": value for key, value in hpa.items()}
+    home.apply(
+        scripted_runtime("fixed", ["scaled"], replicas=3),
+        scripted_runtime("elastic", ["scaled"], annotations=annotations),
+        model("scaled", format="scaled"),
+    )
+    wait_for(lambda: (replicas(home, "fixed"), replicas(home, "elastic")) == (3, 2))
+    assert wait_for(lambda: home.get("hpa", f"{HOME}-elastic"))["spec"]["maxReplicas"] == 4
+    home.kubectl("delete", "isvc", "scaled")
+    wait_for(lambda: (replicas(home, "fixed"), replicas(home, "elastic")) == (0, 0))
+    wait_for(lambda: not home.get("hpa", f"{HOME}-elastic"))
+
+
+def test_canaries_reloads_and_experiments_work_through_kubectl(served, home):
+    home.apply(model("canary"), model("rival"), experiment("trial", {"canary": 3, "rival": 1}))
+    home.wait_ready("isvc/canary", "isvc/rival", "experiment/trial")
+    shares = lambda: [each["percent"] for each in home.status("trial", "experiment")["candidates"]]  # noqa: E731
+    wait_for(lambda: shares() == [75, 25])
+    assert served.server.infer("trial").model_name.startswith(("canary__", "rival__"))
+
+    home.apply(model("canary", "size=11", canaryTrafficPercent=20))
+    columns = ("get", "isvc", "canary", "--no-headers")
+    wait_for(lambda: home.kubectl(*columns).stdout.split()[2:6] == ["True", "Loaded", "80", "20"])
+    with pytest.raises(MeshError, match=r"(?i)kube"):
+        served.server.client.rollback("canary")
+
+    before = served.server.infer("rival").model_name
+    home.kubectl("annotate", "isvc", "rival", "serving.mesh.dev/reload=1")
+    wait_for(lambda: served.server.infer("rival").model_name != before)
+
+
+def test_a_name_clash_is_reported_and_clears_when_the_name_is_free(served, home):
+    spec = {"modelType": {"name": "shared"}, "storage": {"path": "size=10"}}
+    home.apply(model("twin"))
+    home.wait_ready("isvc/twin")
+    home.apply(manifest("serving.kserve.io/v1alpha1", "Predictor", "twin", spec=spec))
+    home.wait_reason("twin", "InvalidSpec", "predictor")
+    home.kubectl("delete", "isvc", "twin")
+    home.wait_ready("predictor/twin")
+    assert home.status("twin", "predictor")["grpcEndpoint"] == f"grpc://{HOME}.{HOME}:8033"
+    assert served.server.infer("twin").model_name.startswith("twin__ksp-")
+
+
+def test_what_changed_while_the_controller_was_down_is_caught_up(served, home):
+    home.apply(model("dropped"), model("reborn"), model("handed-over"))
+    home.wait_ready("isvc/dropped", "isvc/reborn", "isvc/handed-over")
+    served.server.client.apply(manifests.service("by-hand", "size=10", "shared"))
+    with stopped(served.controller):
+        home.kubectl("delete", "isvc", "dropped", "reborn")
+        home.kubectl("annotate", "isvc", "handed-over", "serving.kserve.io/deploymentMode-")
+        home.apply(model("reborn"), manifests.service("kserves", "s3://bucket/model"))
+    home.wait_ready("isvc/reborn")
+    assert len(served.mesh.script("load", "reborn")) == 2
+    wait_for(lambda: not served.names() & {"dropped", "handed-over", "kserves"})
+    assert "by-hand" in served.names()
+    assert home.status("kserves") == {}
+
+
+def test_a_delete_that_the_watch_missed_is_found_by_listing_again(served, home):
+    home.apply(model("missed"))
+    home.wait_ready("isvc/missed")
+    # A restarted API server cannot resume the old watch, and answers 410.
+    home.cluster.stop_apiserver()
+    delete_keys(home.cluster.etcd, f"/registry/serving.kserve.io/inferenceservices/{HOME}/missed")
+    home.cluster.start_apiserver()
+    if served.controller.process.poll() is not None:  # a slow restart outlasts the Lease
+        served.controller.start()
+    wait_for(lambda: "missed" not in served.names())
+
+
+@pytest.mark.parametrize("how", ["deleted", "replaced"])
+def test_an_emptied_store_is_filled_again_and_stops_no_pod(served, home, how):
+    home.apply(model("kept"))
+    home.wait_ready("isvc/kept")
+    with home.history("deployment") as deployments, home.history("isvc") as services:
+        if how == "deleted":
+            delete_keys(served.etcd, "/mesh/")
+        else:
+            served.server.kill()
+            served.etcd.wipe()
+            served.etcd.start()
+            served.server.start()
+        wait_for(lambda: "kept" in served.names())
+        served.server.ready("kept")
+        home.wait_ready("isvc/kept")
+    assert served.server.infer("kept")
+    shared = [each for each in deployments if each["metadata"]["name"] == f"{HOME}-shared"]
+    assert {replicas(home, "shared"), *(each["spec"]["replicas"] for each in shared)} == {1}
+    kept = [each for each in services if each["metadata"]["name"] == "kept"]
+    assert not reasons(kept) & {"NoSupportingRuntime", "RuntimeNotRecognized"}
+
+
+def test_readiness_is_unknown_while_no_server_answers(served, home):
+    home.apply(model("blind"))
+    home.wait_ready("isvc/blind")
+    served.server.stop()
+    try:
+        assert home.wait_reason("blind", "MeshUnreachable")["status"] == "Unknown"
+    finally:
+        served.server.start()
+    home.wait_ready("isvc/blind")
+
+
+def test_a_restarted_controller_rewrites_no_status(served, home):
+    home.apply(model("quiet"))
+    reaches(home, "quiet", "UpToDate")
+    with home.history("isvc") as versions, home.history("deployment") as deployments:
+        with stopped(served.controller):
+            home.apply(model("marker"))
+        home.wait_ready("isvc/marker")
+    changed = {each["metadata"]["name"] for each in versions + deployments}
+    assert "marker" in changed
+    assert not changed & {"quiet", HOME, f"{HOME}-shared"}

@@ -1,0 +1,195 @@
+"""The overlays, and what the controller creates from them, with no mesh running."""
+
+import socket
+
+import pytest
+import yaml
+
+from tests.support import wait_for
+from tests.support.kube import DEPLOY, Cluster, Controller, Namespace, manifest, service
+from tests.support.manifests import runtime
+
+pytestmark = pytest.mark.slow
+
+HOME = "modelmesh-serving"
+DEFAULTS = ["mesh-builtin", "mlserver-1.x", "triton-2.x"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.install(DEPLOY / "overlays/quickstart")
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def nowhere():
+    """The flag for a mesh that is down: a port of ours on which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"--mesh-address=127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture
+def alone(cluster, request):
+    """A single-namespace install in a namespace of its own."""
+    namespace = cluster.namespace(request.node.name[5:45].replace("_", "-").strip("-"))
+    cluster.kubectl(
+        "apply",
+        "--server-side",
+        "-k",
+        cluster.overlay("single-namespace", namespace=namespace.name),
+    )
+    return namespace
+
+
+def runtime_deployments(*names):
+    return {HOME, "mesh-controller", *(f"{HOME}-{name}" for name in names)}
+
+
+def may(home, *request):
+    account = f"--as=system:serviceaccount:{home.name}:mesh-controller"
+    return home.kubectl("auth", "can-i", account, *request, check=False).returncode == 0
+
+
+def test_quickstart_gives_restricted_pods_and_default_runtimes_that_stay_as_left(cluster, nowhere):
+    home = cluster.namespace(HOME, **{"pod-security.kubernetes.io/enforce": "restricted"})
+    names = ("get", "clusterservingruntimes", "-o=jsonpath={.items[*].metadata.name}")
+    with Controller(home, nowhere):
+        wait_for(lambda: home.list("deployment").keys() == runtime_deployments(*DEFAULTS))
+        workloads = [*home.list("deployment").values(), home.get("statefulset", "mesh-etcd")]
+        for workload in workloads:
+            spec = workload["spec"]["template"]["spec"]
+            if workload["metadata"]["name"] == "mesh-etcd":
+                spec["volumes"].append({"name": "data", "emptyDir": {}})
+            pod = yaml.safe_dump(manifest("v1", "Pod", "trial", spec=spec))
+            home.kubectl("create", "--dry-run=server", "-f", "-", stdin=pod)
+        tokens = home.secret("mesh-credentials")
+        assert tokens["admin-token"] != tokens["peer-token"]
+        cluster.kubectl("delete", "clusterservingruntime", "triton-2.x")
+        edit = '--patch={"spec": {"disabled": true}}'
+        cluster.kubectl("patch", "clusterservingruntime", "mlserver-1.x", "--type=merge", edit)
+
+    cluster.install(DEPLOY / "overlays/quickstart")
+    with Controller(home, nowhere):
+        home.apply(service("later", "s3://bucket/model"))
+        assert "no server is ready" in home.wait_reason("later", "MeshUnreachable")["message"]
+        wait_for(lambda: home.list("deployment").keys() == runtime_deployments("mesh-builtin"))
+    assert cluster.kubectl(*names).stdout.split() == DEFAULTS[:2]
+    assert home.secret("mesh-credentials") == tokens
+
+
+def test_the_controller_may_do_no_more_than_it_needs(cluster):
+    home = Namespace(cluster, HOME)
+    assert may(home, "watch", "inferenceservices", "--all-namespaces")
+    assert may(home, "get", "secret/mesh-store")
+    for request in (
+        "list secrets",
+        "get secret/other",
+        "create secrets",
+        "update configmap/model-serving-config",
+        "delete inferenceservices",
+        "patch servingruntimes",
+        "update namespaces",
+        "create pods",
+    ):
+        assert not may(home, *request.split()), request
+
+
+def test_no_overlay_holds_a_secret(cluster):
+    for overlay in (DEPLOY / "overlays").iterdir():
+        built = yaml.safe_load_all(cluster.kubectl("kustomize", overlay).stdout)
+        kinds = {each["kind"] for each in built}
+        assert "Deployment" in kinds
+        assert "Secret" not in kinds
+
+
+def test_production_has_autoscaled_servers_budgets_and_policies(cluster, nowhere):
+    home = Namespace(cluster, HOME)
+    cluster.install(DEPLOY / "overlays/production")
+    home.kubectl("delete", "secret", "mesh-store", "--ignore-not-found")
+    with Controller(home, nowhere):
+        assert "mesh-store is missing" in wait_for(lambda: home.events("CannotDeploy"))[0]
+        files = [f"--from-literal={key}=x" for key in ("ca.crt", "tls.crt", "tls.key")]
+        home.kubectl("create", "secret", "generic", "mesh-store", *files)
+        wait_for(lambda: len(home.list("networkpolicy")) == 3)
+        wait_for(lambda: home.list("pdb").keys() >= runtime_deployments("mesh-builtin"))
+        hpa = home.get("hpa", HOME)["spec"]
+        assert (hpa["minReplicas"], hpa["maxReplicas"]) == (2, 8)
+        wait_for(lambda: home.get("deployment", HOME)["spec"]["replicas"] == 2)
+
+        home.kubectl("scale", "deployment", HOME, "--replicas=5")  # as the HPA would
+        home.configure(enableAccessLogging=True)
+
+        def flags():
+            return home.get("deployment", HOME)["spec"]["template"]["spec"]["containers"][0]["args"]
+
+        wait_for(lambda: "--access-log" in flags())
+        assert f"--store=etcds://etcd.etcd.svc:2379/mesh/{HOME}" in flags()
+        assert "--store-key=/etc/mesh/store/tls.key" in flags()
+        assert home.get("deployment", HOME)["spec"]["replicas"] == 5
+
+
+def test_one_namespace_needs_no_cluster_wide_rights(alone, nowhere):
+    assert not may(alone, "list", "inferenceservices", "--all-namespaces")
+    with Controller(alone, nowhere, f"--namespace={alone.name}") as controller:
+        wait_for(lambda: alone.list("deployment").keys() == runtime_deployments(*DEFAULTS))
+    assert list(alone.list("servingruntime")) == DEFAULTS
+    assert "forbidden" not in controller.log()
+
+
+def test_what_the_controller_did_not_create_is_left_alone(alone, nowhere):
+    alone.kubectl("create", "deployment", f"{HOME}-mesh-builtin", "--image=theirs")
+    alone.kubectl("create", "service", "clusterip", HOME, "--tcp=1")
+
+    def theirs():
+        found = alone.get("deployment", f"{HOME}-mesh-builtin"), alone.get("service", HOME)
+        return [(each["spec"], each["metadata"]["labels"]) for each in found]
+
+    before = theirs()
+    with Controller(alone, nowhere, f"--namespace={alone.name}"):
+        wait_for(lambda: any("Deployment" in each for each in alone.events("CannotDeploy")))
+        wait_for(lambda: alone.get("deployment", f"{HOME}-triton-2.x"))
+        assert theirs() == before
+        alone.kubectl("delete", "service", HOME)
+        assert wait_for(lambda: alone.get("service", HOME))["spec"]["clusterIP"] == "None"
+
+
+def test_settings_apply_live_and_bad_ones_change_nothing(alone, nowhere):
+    entry = '--from-literal=a={"type": "pvc", "name": "models"}'
+    with Controller(alone, nowhere, f"--namespace={alone.name}"):
+        wait_for(lambda: alone.get("service", HOME))
+        alone.configure(headlessService=False, inferenceServicePort=9000, payloadProcessors="x")
+        assert "payloadProcessors" in wait_for(lambda: alone.events("Ignored"))[0]
+        wait_for(
+            lambda: (
+                (alone.get("service", HOME) or {}).get("spec", {}).get("clusterIP", "N")[0] != "N"
+            )
+        )
+        alone.configure(inferenceServicePort="many")
+        assert "inferenceServicePort" in wait_for(lambda: alone.events("InvalidConfig"))[0]
+
+        alone.kubectl("create", "secret", "generic", "storage-config", entry)
+        storage = {"accessModes": ["ReadOnlyMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        alone.apply(manifest("v1", "PersistentVolumeClaim", "models", spec=storage), runtime("new"))
+        alone.kubectl("delete", "service", HOME)
+        assert wait_for(lambda: alone.get("service", HOME))["spec"]["ports"][0]["port"] == 9000
+        assert "/pvc_mounts/models" in str(wait_for(lambda: alone.get("deployment", f"{HOME}-new")))
+
+
+def test_a_standby_takes_over_and_a_deposed_leader_stops(alone, nowhere):
+    flags = nowhere, f"--namespace={alone.name}"
+    with Controller(alone, *flags) as first:
+        wait_for(lambda: first.metric("mesh_controller_leader"))
+        with Controller(alone, *flags) as second:
+            wait_for(lambda: second.metric("mesh_controller_leader") == 0)
+            wait_for(lambda: alone.get("service", HOME))
+            assert not second.metric("mesh_controller_writes_total")
+            assert first.stop() == 0
+            alone.apply(runtime("after"))
+            wait_for(lambda: alone.get("deployment", f"{HOME}-after"))
+
+            usurper = '--patch={"spec": {"holderIdentity": "x", "leaseDurationSeconds": 600}}'
+            alone.kubectl("patch", "lease", "mesh-controller", "--type=merge", usurper)
+            assert second.process.wait(60) == 1
+            assert "lost the Lease" in second.log()
