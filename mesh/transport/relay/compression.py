@@ -8,8 +8,7 @@ Text is Latin-1, so that every byte is one character.
 from collections.abc import Iterable
 from functools import lru_cache
 
-from hpack import HPACKDecodingError
-from hpack.huffman_table import decode_huffman
+from hpack.huffman_table import HUFFMAN_COMPLETE, HUFFMAN_EMIT_SYMBOL, HUFFMAN_FAIL, HUFFMAN_TABLE
 from hpack.table import HeaderTable
 
 from mesh.transport.relay.frames import Error, Violation
@@ -53,7 +52,7 @@ class Decoder:
         """The fields from offset `at` on, and the offset at which each ends."""
         try:
             return self._decode(block, at)
-        except (IndexError, ValueError, HPACKDecodingError):
+        except (IndexError, ValueError):
             raise Violation("a header block does not decode", Error.COMPRESSION_ERROR) from None
 
     def _decode(self, block: bytes, start: int) -> tuple[list[Field], list[int]]:
@@ -125,8 +124,35 @@ def _string(block: bytes, text: str, at: int) -> tuple[str, int]:
     return (_cached_huffman if size <= 1024 else _huffman)(block[at:end]), end
 
 
+class _Steps(dict[int, tuple[int, str, int]]):
+    """Huffman decoding by whole bytes, learnt on first use from `hpack`'s table of half bytes.
+
+    Maps `state | byte` to the next state, the text read, and whether the string may end there.
+    """
+
+    def __missing__(self, key: int) -> tuple[int, str, int]:
+        node, text = key >> 8, ""
+        for half in (key >> 4 & 15, key & 15):
+            node, flags, symbol = HUFFMAN_TABLE[node * 16 + half]
+            if flags & HUFFMAN_FAIL:
+                raise ValueError("there is no such Huffman code")
+            if flags & HUFFMAN_EMIT_SYMBOL:
+                text += chr(symbol)
+        self[key] = step = (node << 8, text, flags & HUFFMAN_COMPLETE)
+        return step
+
+
+_STEPS = _Steps()
+
+
 def _huffman(coded: bytes) -> str:
-    return decode_huffman(coded).decode("latin-1")
+    state, text, complete = 0, "", 1
+    for byte in coded:
+        state, more, complete = _STEPS[state | byte]
+        text += more
+    if not complete:
+        raise ValueError("a Huffman code is cut short")
+    return text
 
 
 _cached_huffman = lru_cache(1024)(_huffman)
