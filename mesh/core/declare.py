@@ -11,6 +11,7 @@ from mesh.core.constraints import constraints_of
 from mesh.core.draft import Draft
 from mesh.core.records import Mark, Model, Resource, Urgency, VModel
 from mesh.core.status import model_status
+from mesh.core.view import View
 from mesh.errors import Code, MeshError
 from mesh.resources import normalise, parse
 from mesh.resources.specs import RELOAD, ExperimentSpec, Manifest, RuntimeSpec, ServiceSpec, Spec
@@ -19,6 +20,9 @@ Action = Literal["created", "configured", "unchanged"]
 
 # Two, so that there is still one to go back to after going back to the first.
 _HISTORY = 2
+
+# Every experiment's write touches this mark, so two cannot claim a default at once.
+EXPERIMENTS = "experiments"
 
 
 def apply(draft: Draft, manifest: Manifest, spec: Spec, manager: str = "") -> Action:
@@ -118,7 +122,7 @@ def _apply_service(draft: Draft, spec: ServiceSpec) -> None:
 
     # A revision that could answer keeps its traffic until its successor can.
     active = target
-    if old and old.active != target and model_status(view, old.active).ready:
+    if old and old.active != target and _keeps_traffic(view, old, spec):
         promoted = spec.canary_percent is None and vmodels.rely_on_loaded(draft, target)
         active = target if promoted else old.active
 
@@ -129,6 +133,16 @@ def _apply_service(draft: Draft, spec: ServiceSpec) -> None:
         draft.put(view.models, target, replace(stored, policy=spec.policy))
     canary = None if active == target else spec.canary_percent
     vmodels.repoint(draft, spec.name, VModel(active, target, spec.owner, canary))
+
+
+def _keeps_traffic(view: View, old: VModel, spec: ServiceSpec) -> bool:
+    """A pod that is down just now must not promote a canary, nor finish a blocked rollout."""
+    model = view.models.get(old.active)
+    held_back = spec.canary_percent is not None and (
+        old.canary_percent is not None or (model and model.measured_bytes)
+    )
+    underway = old.target == spec.model_id
+    return bool(model and (held_back or underway or model_status(view, old.active).ready))
 
 
 def _history(draft: Draft, spec: ServiceSpec, old: Resource | None) -> tuple[Raw, ...]:
@@ -159,11 +173,10 @@ def _claim_names(draft: Draft, spec: ExperimentSpec, changed: bool) -> None:
     view = draft.view
     if draft.get(view.vmodels, spec.name):
         raise MeshError(Code.ALREADY_EXISTS, f"the name {spec.name} is taken by a service")
-    # Every experiment's write touches one key, so two cannot claim a default at once.
-    draft.assume(view.marks, "experiments")
+    draft.assume(view.marks, EXPERIMENTS)
     rival = view.splits.get(spec.default) if spec.default else None
     if rival and rival.name != spec.name:
         message = f"{spec.default} is already the default of the Experiment {rival.name}"
         raise MeshError(Code.ALREADY_EXISTS, message)
     if changed:
-        draft.put(view.marks, "experiments", Mark())
+        draft.put(view.marks, EXPERIMENTS, Mark())

@@ -1,11 +1,15 @@
 """The values in the store. A change to these that old readers would misread needs a migration."""
 
 from enum import StrEnum
+from typing import Annotated
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from mesh.resources.specs import Manifest, Policy
+
+# One that no calendar can show makes its record a bad one, and does not fail a whole listing.
+Time = Annotated[float, Meta(ge=0, le=2**37)]
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -18,7 +22,7 @@ class Resource(Record, frozen=True):
     kind: str
     manifest: Raw
     generation: int
-    created: float
+    created: Time
     manager: str = ""
     # Earlier manifests of a service that once took all of its traffic, newest first.
     history: tuple[Raw, ...] = ()
@@ -84,7 +88,7 @@ class Copy(Record, frozen=True):
     state: CopyState
     incarnation: str
     generation: int
-    since: float
+    since: Time
     size_bytes: int = 0
     urgent: bool = False
     pinned: bool = False
@@ -110,7 +114,7 @@ class Pod(Record, frozen=True):
     incarnation: str
     address: str
     state: PodState
-    since: float
+    since: Time
     capacity_bytes: int = 0
     default_size_bytes: int = 0
     message: str = ""

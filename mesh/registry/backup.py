@@ -5,14 +5,15 @@ it. Values are kept byte for byte, unreadable ones too.
 """
 
 import asyncio
+import codecs
 import hashlib
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import islice, starmap
+from typing import Annotated, Any, TypeGuard
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from mesh.core import declare, vmodels
@@ -21,11 +22,11 @@ from mesh.core.records import Mark, Model, Record, Resource, Urgency, VModel
 from mesh.core.tables import FORMAT_KEY, Table
 from mesh.core.view import View
 from mesh.errors import Code, MeshError
-from mesh.registry.formats import MIGRATIONS, VERSION, too_new
+from mesh.registry.formats import MIGRATIONS, VERSION, Migration, migrated, read_format, too_new
 from mesh.registry.mirror import pages
 from mesh.registry.registry import Registry
 from mesh.resources.specs import DEFAULT
-from mesh.store import Compare, Delete, Entry, Put, Store
+from mesh.store import MAX_TXN_BYTES, Delete, Entry, Put, Store
 
 RESTORING = "restoring"  # the mark that is there from a restore's first write to its last
 
@@ -33,11 +34,14 @@ UNFINISHED = "a restore has begun and not finished: if it stopped, run `mesh res
 
 # In the order of restoring: nothing comes before what it refers to.
 _TABLES = ("runtimes", "clusterruntimes", "models", "vmodels", "services", "experiments")
-_BATCH = 32
+# A runtime takes four of a transaction's 128 comparisons, and its constraints are written too.
+_BATCH = 24
+_BATCH_BYTES = 256 * 1024
+_MAX_RECORD_BYTES = MAX_TXN_BYTES - 16 * 1024
 
 
 class _Header(Struct, tag="mesh-backup"):
-    format: int
+    format: Annotated[int, Meta(ge=1)]
     revision: int
 
 
@@ -55,16 +59,24 @@ _decode = msgspec.json.Decoder(_Header | _Line | _Trailer).decode
 
 
 async def write_backup(store: Store) -> AsyncIterator[bytes]:
-    revision = (await store.page(FORMAT_KEY)).revision
-    header = msgspec.json.encode(_Header(VERSION, revision)) + b"\n"
-    digest = hashlib.sha256(header)
+    first = await store.page(FORMAT_KEY, limit=1)
+    for entry in first.entries:
+        read_format(entry)  # or a newer version's records would be saved as ours
+    header = msgspec.json.encode(_Header(VERSION, first.revision)) + b"\n"
+    digest, tables = hashlib.sha256(header), View().tables
     yield header
-    for table in _TABLES:
-        async for page in pages(store, f"{table}/", revision):
-            chunk = msgspec.json.Encoder().encode_lines(map(_line, page.entries))
+    for name in _TABLES:
+        async for page in pages(store, tables[name].prefix, first.revision):
+            ours = (each for each in page.entries if _is_declared(each.key, tables))
+            chunk = msgspec.json.Encoder().encode_lines(map(_line, ours))
             digest.update(chunk)
             yield chunk
     yield msgspec.json.encode(_Trailer(digest.hexdigest())) + b"\n"
+
+
+def _is_declared(key: str, tables: dict[str, Table[Any, Any]]) -> bool:
+    name = key.partition("/")[0]
+    return name in _TABLES and key.isascii() and tables[name].id_of(key) is not None
 
 
 def _line(entry: Entry) -> _Line:
@@ -76,10 +88,13 @@ def _line(entry: Entry) -> _Line:
 
 def read_backup(data: bytes) -> dict[str, bytes]:
     """Checks the whole file, and returns its keys in today's format."""
-    body, _, last = data.replace(b"\r\n", b"\n").rstrip(b"\n").rpartition(b"\n")
     try:
+        # An editor or a shell may have changed its encoding or its line ends, which loses nothing.
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        data = data.decode("utf-16").encode() if utf16 else data.removeprefix(codecs.BOM_UTF8)
+        body, _, last = data.replace(b"\r\n", b"\n").rstrip(b"\n").rpartition(b"\n")
         header, *lines, trailer = map(_decode, [*body.split(b"\n"), last])
-    except (msgspec.DecodeError, UnicodeError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise _damaged("it is not a mesh backup, or is cut short") from None
     if not isinstance(header, _Header) or not isinstance(trailer, _Trailer):
         raise _damaged("it is cut short")
@@ -90,13 +105,22 @@ def read_backup(data: bytes) -> dict[str, bytes]:
     values = {
         each.key: each.binary or each.text.encode() for each in lines if isinstance(each, _Line)
     }
-    for migrate in MIGRATIONS[header.format - 1 :]:
-        for op in [op for key in sorted(values) for op in migrate(Entry(key, values[key], 1, 1))]:
+    for migration in MIGRATIONS[header.format - 1 :]:
+        _migrate(values, migration)
+    tables = View().tables
+    for key, value in values.items():
+        if not _is_declared(key, tables) or len(value) > _MAX_RECORD_BYTES:
+            raise _damaged(f"the record {key[:200]!r} is too large, or has no place in a backup")
+    return values
+
+
+def _migrate(values: dict[str, bytes], migration: Migration) -> None:
+    for key, value in sorted(values.items()):
+        for op in migrated(Entry(key, value, 1, 1), migration):
             if isinstance(op, Put):
                 values[op.key] = op.value
             elif isinstance(op, Delete):
                 values.pop(op.key, None)
-    return values
 
 
 def _damaged(cause: str) -> MeshError:
@@ -105,57 +129,105 @@ def _damaged(cause: str) -> MeshError:
 
 async def restore(registry: Registry, data: bytes) -> tuple[int, int]:
     """Adds what the store lacks, so that running it again resumes. Returns (written, unchanged)."""
-    values = await asyncio.to_thread(read_backup, data)
-    saved, view = View(), registry.view
-    await asyncio.to_thread(saved.apply, (Entry(key, value, 1, 1) for key, value in values.items()))
+    saved = await asyncio.to_thread(lambda: _Saved(read_backup(data), registry.view))
     await registry.sync()
-    if clashes := await asyncio.to_thread(lambda: list(islice(_clashes(saved, view), 5))):
-        message = f"nothing was restored: the store has a different {', '.join(clashes)}"
-        raise MeshError(Code.ALREADY_EXISTS, f"{message}; delete that, or use an empty store")
+    if clashes := await asyncio.to_thread(saved.clashes):
+        raise _clash("nothing was restored", ", ".join(clashes))
 
-    await registry.change(lambda draft: draft.put(view.marks, RESTORING, Mark()))
-    written = 0
+    marks, written = registry.view.marks, 0
+    await registry.change(lambda draft: draft.put(marks, RESTORING, Mark()))
     for name in _TABLES:
-        table = saved.tables[name]
-        ids = list(table.rows)
-        while batch := [ids.pop() for _ in range(min(len(ids), _batch_size(table, ids)))]:
-            written += await registry.change(partial(_add, saved, name, batch))
-        for key in map(table.key, table.bad):
-            absent = [Compare(key, "created", 0)]
-            written += (await registry.store.txn(absent, [Put(key, values[key])])).succeeded
-    await registry.change(lambda draft: draft.delete(view.marks, RESTORING))
-    return written, len(values) - written
+        for ids in saved.batches(name):
+            written += await registry.change(partial(saved.add, name, ids))
+    await registry.change(lambda draft: draft.delete(marks, RESTORING))
+    return written, len(saved.values) - written
 
 
-def _batch_size(table: Table[str, Any], ids: list[str]) -> int:
-    small = len(msgspec.json.encode([table.get(id) for id in ids[-_BATCH:]])) < 512 * 1024
-    return _BATCH if small else 1
+def _clash(outcome: str, keys: str) -> MeshError:
+    message = f"{outcome}: the store has a different {keys}; delete that, or use an empty store"
+    return MeshError(Code.ALREADY_EXISTS, message)
 
 
-def _add(saved: View, name: str, ids: list[str], draft: Draft) -> int:
-    view, table = draft.view, draft.view.tables[name]
-    missing = [id for id in ids if id not in table]
-    for id in missing:
-        record = saved.tables[name].rows[id].value
-        if isinstance(record, Model) and id in saved.referents:
-            record = replace(record, demand=Urgency.BACKGROUND)
-        draft.put(table, id, record)
-        if table in (view.runtimes, view.cluster_runtimes):
-            declare.sync_constraints(draft, id)
-    return len(missing)
+class _Saved:
+    """A backup's records, and how each compares with what the store has now."""
+
+    def __init__(self, values: dict[str, bytes], live: View) -> None:
+        self.values, self._live, self._view = values, live, View()
+        for key, value in values.items():
+            self._view.apply([Entry(key, value, 1, 1)])
+
+    def clashes(self) -> list[str]:
+        ids = ((name, id) for name in _TABLES for id in self._view.tables[name].rows)
+        return list(islice(filter(None, starmap(self._rival, ids)), 5))
+
+    def batches(self, name: str) -> Iterator[list[str]]:
+        table, size_bytes = self._view.tables[name], 0
+        ids: list[str] = []
+        for id in [*table.rows, *table.bad]:
+            more_bytes = len(self.values[table.key(id)])
+            if len(ids) == _BATCH or (ids and size_bytes + more_bytes > _BATCH_BYTES):
+                yield ids
+                ids, size_bytes = [], 0
+            ids.append(id)
+            size_bytes += more_bytes
+        if ids:
+            yield ids
+
+    def add(self, name: str, ids: list[str], draft: Draft) -> int:
+        live, table, written = self._live, self._live.tables[name], 0
+        for id in ids:
+            draft.assume(table, id)
+            if table in (live.vmodels, live.experiments):  # they share their names
+                draft.assume(live.experiments if table is live.vmodels else live.vmodels, id)
+            if rival := self._rival(name, id):
+                raise _clash("the restore stopped", rival)
+            if (record := self._to_write(name, id)) is not None:
+                draft.put(table, id, record)
+                written += 1
+                if isinstance(record, Resource) and table in (live.runtimes, live.cluster_runtimes):
+                    declare.sync_constraints(draft, id)
+        if written and table is live.experiments:
+            draft.put(live.marks, declare.EXPERIMENTS, Mark())
+        return written
+
+    def _to_write(self, name: str, id: str) -> Any:
+        table, live = self._view.tables[name], self._live.tables[name]
+        record, found = table.get(id), live.get(id)
+        if record is None:  # it was unreadable when it was saved
+            return None if id in live else msgspec.Raw(self.values[table.key(id)])
+        if found is not None:
+            return None if _same(record, found) else record
+        if isinstance(record, Model) and (names := self._view.referents.of(id)):
+            # A rollout that was under way may have ended, and freed it, since the last try.
+            moved_on = id not in self._live.referents and all(map(self._live.vmodels.get, names))
+            if moved_on and record.made_for:
+                return None
+            return replace(record, demand=record.demand or Urgency.BACKGROUND)
+        return record
+
+    def _rival(self, name: str, id: str) -> str:
+        """The key in the store that stands in this record's way, if one does."""
+        live, table = self._live, self._live.tables[name]
+        record, found = self._view.tables[name].get(id), table.get(id)
+        if record is None:
+            return ""
+        if found and not _same(record, found) and not (_is_stock(found) and found.generation == 1):
+            return table.key(id)
+        if table is live.vmodels and live.experiments.get(id):
+            return live.experiments.key(id)
+        if table is live.experiments:
+            default = self._view.experiment_specs[id].default
+            if default and (other := live.splits.get(default)) and other.name != id:
+                return table.key(other.name)
+            if live.vmodels.get(id):
+                return live.vmodels.key(id)
+        return ""
 
 
-def _clashes(saved: View, view: View) -> Iterator[str]:
-    for name in _TABLES:
-        for id, row in saved.tables[name].rows.items():
-            found = view.tables[name].get(id)
-            if found and not _same(row.value, found):
-                yield f"{name}/{id}"
-    yield from (f"vmodels/{id}" for id in saved.experiments.rows if id in view.vmodels)
-    yield from (f"experiments/{id}" for id in saved.vmodels.rows if id in view.experiments)
-    for default, spec in saved.splits.items():
-        if default and (rival := view.splits.get(default)) and rival.name != spec.name:
-            yield f"experiments/{rival.name}"
+def _is_stock(record: Record) -> TypeGuard[Resource]:
+    """Whether it is the runtime that `mesh up` declares, which makes no store less empty."""
+    metadata = record.decoded()["metadata"] if isinstance(record, Resource) else {}
+    return DEFAULT in metadata.get("annotations", {})
 
 
 def _same(saved: Record, found: Record) -> bool:
@@ -163,8 +235,10 @@ def _same(saved: Record, found: Record) -> bool:
     if isinstance(saved, Model) and isinstance(found, Model):
         return vmodels.same_model(saved, found)
     if isinstance(saved, VModel) and isinstance(found, VModel):
-        return (saved.target, saved.owner) == (found.target, found.owner)
+        return replace(saved, active=found.active) == found
     assert isinstance(saved, Resource) and isinstance(found, Resource)
-    return saved.manifest == found.manifest or all(
-        DEFAULT in each.decoded()["metadata"].get("annotations", {}) for each in (saved, found)
-    )
+    if _is_stock(saved) and _is_stock(found):  # its formats follow what is installed
+        ours, theirs = saved.decoded(), found.decoded()
+        ours["spec"]["supportedModelFormats"] = theirs["spec"].get("supportedModelFormats")
+        return ours == theirs
+    return saved.manifest == found.manifest

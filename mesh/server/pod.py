@@ -11,7 +11,8 @@ from aiohttp import web
 
 from mesh.agent import Agent, AgentSettings, declared_runtime
 from mesh.errors import Code, MeshError
-from mesh.registry.tasks import first_of
+from mesh.registry.formats import until_superseded
+from mesh.registry.tasks import background, first_of
 from mesh.resources import check_name
 from mesh.resources.specs import RuntimeSpec
 from mesh.server.settings import RoleSettings
@@ -59,7 +60,8 @@ async def run_pod(settings: PodSettings, signals: asyncio.Queue[None]) -> None:
         async with settings.opened_store() as store:
             spec = await declared_runtime(store, settings.runtime)
             agent = started = Agent(store, _agent_settings(settings, spec))
-            await agent.run(lambda: log.info("serving", grpc=started.address, metrics=metrics))
+            async with background(until_superseded(store)):
+                await agent.run(lambda: log.info("serving", grpc=started.address, metrics=metrics))
 
     async with serve_status(
         settings.host,
