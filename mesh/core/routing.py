@@ -58,7 +58,7 @@ def resolve(
     view: View, name: str, names: Names, pin: str, random: Callable[[], float]
 ) -> Resolved | None:
     if names is not Names.MODEL:
-        if experiment := view.splits.get(name) or view.experiment_specs.get(name):
+        if experiment := view.experiment_specs.get(name) or view.splits.get(name):
             return _split(view, experiment, pin, random)
         if model_id := revision(view, name, random):
             return Resolved(model_id)
@@ -87,7 +87,7 @@ def _split(
 ) -> Resolved | None:
     weights, mirror = shares(view, experiment), experiment.mirror
     if pin in weights:
-        chosen, mirror = pin, None
+        chosen = pin
     elif total := sum(weights.values()):
         point = random() * total
         chosen = next((name for name, w in weights.items() if (point := point - w) < 0), "")

@@ -154,7 +154,7 @@ class Call:
             return None
         shared, target = self._shared, self._target
         view, pods = shared.registry.view, shared.pods
-        if target is None or self._synced:
+        if target is None or self._synced or target.model_id not in view.models:
             target = self._resolve()
         if target is None:
             if self._synced:

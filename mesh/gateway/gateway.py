@@ -98,7 +98,10 @@ class Gateway:
         """Runs after the real call is over. It never waits for a load, nor evicts for one."""
         shared, view = self._shared, self._shared.registry.view
         model_id = revision(view, service, random)
-        spare = self._mirrored < _MAX_MIRRORED and shared.calls < shared.tuning.max_calls / 2
+        load = max(
+            shared.calls / shared.tuning.max_calls, shared.kept_bytes / shared.tuning.max_call_bytes
+        )
+        spare = self._mirrored < _MAX_MIRRORED and load < 0.5
         if model_id and not view.loaded_on(model_id):
             shared.demand(model_id, Urgency.BACKGROUND)
         elif model_id and spare and len(messages) == 1 and head.method != STREAM:
