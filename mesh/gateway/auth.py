@@ -1,6 +1,8 @@
 """Who may do what. Whoever can register a model can run code, so that is a right of its own."""
 
 import hashlib
+import json
+import re
 import time
 from collections.abc import Callable
 from enum import StrEnum
@@ -32,7 +34,8 @@ class SecretFile(Generic[T]):
 
     def __init__(self, path: Path, parse: Callable[[bytes], T]) -> None:
         self._path, self._parse = path, parse
-        self._data, self._checked = path.read_bytes(), time.monotonic()
+        self._data: bytes | None = path.read_bytes()
+        self._checked = time.monotonic()
         try:
             self._value = parse(self._data)
         except ValueError as error:
@@ -41,13 +44,19 @@ class SecretFile(Generic[T]):
     def __call__(self) -> T:
         if (now := time.monotonic()) - self._checked >= _RECHECK_S:
             self._checked = now
-            try:
-                if (data := self._path.read_bytes()) != self._data:
-                    self._data = data
-                    self._value = self._parse(data)
-            except (OSError, ValueError) as error:
-                log.error("keeping the old contents", file=str(self._path), cause=str(error))
+            self._reread()
         return self._value
+
+    def _reread(self) -> None:
+        before, self._data = self._data, None
+        try:
+            self._data = self._path.read_bytes()
+            if self._data != before:
+                self._value = self._parse(self._data)
+                log.info("reloaded secrets", file=str(self._path))
+        except (OSError, ValueError) as error:
+            if self._data != before:
+                log.error("keeping the old contents", file=str(self._path), cause=str(error))
 
 
 def parse_secret(data: bytes) -> str:
@@ -58,27 +67,38 @@ def parse_secret(data: bytes) -> str:
 
 
 class _Token(Struct, forbid_unknown_fields=True):
-    token: Annotated[str, Meta(pattern=r"^[!-~]{8,}$")]
+    token: Annotated[str, Meta(pattern=r"^[!-~]{8,}\Z")]
     role: Right
     models: frozenset[str] | None = None
 
 
 def _parse_tokens(data: bytes) -> dict[bytes, _Token]:
     try:
-        # The base loader keeps every value as text, so that a token of digits stays one.
-        tokens = msgspec.convert(yaml.load(data, yaml.BaseLoader), list[_Token])
-    except yaml.YAMLError as error:  # its own message would quote the line, secret and all
+        tokens = msgspec.convert(_load(data), list[_Token])
+    except (yaml.YAMLError, RecursionError) as error:  # its message would quote the secret's line
         mark = getattr(error, "problem_mark", None)
         raise ValueError(f"not valid YAML{f' at line {mark.line + 1}' if mark else ''}") from None
     except msgspec.ValidationError as error:
-        where = str(error).partition(" - at ")[2] or "the top"
+        found = re.search(r"`(\$\[\d+\](\.\w+)?)[^`]*`$", str(error))
+        where = found[1] if found else "the top"
         raise ValueError(
             f"at {where}: expected a list of {{token, role, models}}, with tokens of at least 8"
             " printable characters and a role of admin, read or infer"
         ) from None
     if any(each.models is not None and each.role is not Right.INFER for each in tokens):
         raise ValueError("only a token with the role infer can be limited to models")
-    return {_digest(each.token): each for each in tokens}
+    by_digest = {_digest(each.token): each for each in tokens}
+    if len(by_digest) < len(tokens):
+        raise ValueError("a token is listed twice, so its rights are in doubt")
+    return by_digest
+
+
+def _load(data: bytes) -> object:
+    try:
+        return json.loads(data)  # YAML would refuse JSON that is indented with tabs
+    except ValueError:
+        # The base loader keeps every value as text, so that a token of digits stays one.
+        return yaml.load(data, yaml.BaseLoader)
 
 
 def _digest(token: str) -> bytes:

@@ -6,23 +6,24 @@ from functools import lru_cache
 from mesh.errors import Code, MeshError
 from mesh.gateway.auth import Guard, Right
 from mesh.gateway.gateway import Gateway
+from mesh.gateway.naming import OIP
 from mesh.transport import Endpoint, Head, Reply, Request, Status, refuse
 
 _MANAGEMENT = ("/mesh.v1.Registry/", "/mmesh.ModelMesh/")
 _READS = {"Get", "List", "Watch", "Describe", "Events", "getModelStatus", "getVModelStatus"}
 
-# What would let a caller load or unload models behind the agent's back.
+# What would let a caller load or unload models behind the agent's back, or reconfigure a server.
 _INTERNAL = (
     "/mmesh.ModelRuntime/",
     "/mesh.v1.Agent/",
-    "/inference.GRPCInferenceService/Repository",
+    *(f"{OIP}{name}" for name in ("Repository", "SystemShared", "CudaShared", "Trace", "Log")),
     "/inference.model_repository.",
     "/org.pytorch.serve.grpc.management.",
     "/tensorflow.serving.ModelService/HandleReloadConfigRequest",
 )
 # Servers differ on what else they take for a method's name, so nothing else gets to one.
 _METHOD = re.compile(r"/[\w.]{1,256}/\w{1,128}", re.ASCII)
-_ANYONE = {f"/inference.GRPCInferenceService/Server{state}" for state in ("Live", "Ready")}
+_ANYONE = {f"{OIP}Server{state}" for state in ("Live", "Ready")}
 
 
 @lru_cache(maxsize=256)
@@ -49,6 +50,9 @@ class Front:
             message = f"Method not found or not permitted: {head.method[1:400]}"
             return refuse(reply, Status(Code.UNIMPLEMENTED, message))
         (for_api, rights), scope = found, None
+        # Over TLS a browser speaks HTTP/2, and shows its client certificate to whoever asks.
+        if for_api and any(key == "origin" for key, _ in head.metadata):
+            return refuse(reply, Status(Code.PERMISSION_DENIED, "calls from web pages are refused"))
         if self._guard.tokens:
             try:
                 if rights:
