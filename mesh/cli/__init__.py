@@ -1,6 +1,7 @@
 """The `mesh` command. A subcommand is imported only when it runs, so each starts quickly."""
 
 import io
+import os
 import pkgutil
 import sys
 from typing import Any
@@ -50,6 +51,8 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _MODULES:
+            if cmd_name not in (name for name, *_ in _SECTIONS["Run"]):
+                os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # our own errors have the cause
             command: click.Command = pkgutil.resolve_name(
                 f"mesh.cli.{_MODULES[cmd_name]}:{cmd_name}"
             )

@@ -32,6 +32,11 @@ def _format(entry: Object) -> str:
     return ":".join(str(entry[key]) for key in ("name", "version") if entry.get(key))
 
 
+def _formats(obj: Object) -> str:
+    entries = dig(obj, "spec.supportedModelFormats", [])
+    return ",".join(dict.fromkeys(entry["name"] for entry in entries))
+
+
 def _service_format(obj: Object) -> str:
     predictor = dig(obj, "spec.predictor", {})
     old_syntax = next((name for name in FRAMEWORKS if name in predictor), "")
@@ -59,7 +64,7 @@ def _age(obj: Object) -> str:
 
 def _reason(obj: Object) -> str:
     ready = condition(obj)
-    if ready.get("status") != "True":
+    if ready.get("status") != "True" or ready.get("message"):  # as of a degraded experiment
         return str(ready.get("reason", ""))
     status = obj["status"]
     return str(dig(status.get("modelStatus", status), "lastFailureInfo.reason"))
@@ -67,7 +72,7 @@ def _reason(obj: Object) -> str:
 
 _RUNTIME: dict[str, Column] = {
     "PODS": lambda obj: f"{dig(obj, 'status.readyPods', 0)}/{dig(obj, 'status.wantedPods', '?')}",
-    "FORMATS": lambda obj: ",".join(map(_format, dig(obj, "spec.supportedModelFormats", []))),
+    "FORMATS": _formats,
 }
 _COLUMNS: dict[str, dict[str, Column]] = {
     "InferenceService": {

@@ -47,8 +47,7 @@ def infer(
             body = _one_tensor(body, _declared_input(connection, service, name))
         request = tensors.request_from_json(body.encode())
         request.model_name = name
-        with connection.errors():
-            response = service.ModelInfer(request, **connection.bounded)
+        response = _call(connection, service.ModelInfer, request, name)
     text, _ = tensors.response_to_json(response)
     click.echo(as_json(json.loads(text), indent=None))
 
@@ -72,12 +71,23 @@ def _read(data: str | None, filename: str | None) -> str:
     return text
 
 
+def _call(connection: Connection, method: Any, request: object, name: str) -> Any:
+    """The gateway words its errors as ModelMesh's clients expect. This words them for people."""
+    try:
+        with connection.errors():
+            return method(request, **connection.bounded)
+    except MeshError as error:
+        message = re.sub(r"^inference\.\w+/\w+: [A-Z_]+: ", "", error.message)
+        if message == "vmodel not found":
+            message = f"there is no service, experiment or model named {name}"
+        raise MeshError(error.code, message) from None
+
+
 def _declared_input(connection: Connection, service: Any, name: str) -> Any:
     """The model's one input, or None if its server does not say."""
     try:
-        with connection.errors():
-            request = pb.ModelMetadataRequest(name=name)
-            inputs = service.ModelMetadata(request, **connection.bounded).inputs
+        request = pb.ModelMetadataRequest(name=name)
+        inputs = _call(connection, service.ModelMetadata, request, name).inputs
     except MeshError as error:
         if error.code is Code.UNIMPLEMENTED:
             return None

@@ -64,7 +64,6 @@ def server_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(*, address: str, token_file: Path | None, **values: Any) -> None:
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # our own message has the cause
         from mesh.client import TLS
 
         tls = {name: values.pop(name) or "" for name in TLS.__struct_fields__}

@@ -1,17 +1,16 @@
 """Which objects a command is about: kinds and names as kubectl takes them, or manifests."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import click
 
 from mesh.cli.options import option
 from mesh.cli.terminal import complain
+from mesh.client import Client
 from mesh.resources import Invalid
 from mesh.resources.specs import API_VERSIONS, GROUP, KSERVE, Manifest
-
-if TYPE_CHECKING:
-    from mesh.client import Client
+from mesh.resources.spelling import did_you_mean
 
 _SHORT_NAMES = {
     "InferenceService": ["isvc"],
@@ -68,8 +67,6 @@ def kinds_of(text: str) -> list[str]:
 def _kind(text: str) -> str:
     word = text.lower().removesuffix(f".{KSERVE}").removesuffix(f".{GROUP}")
     if word not in _KINDS:
-        from mesh.resources.spelling import did_you_mean
-
         hint = did_you_mean(word, _KINDS) or f". {KINDS_HELP}"
         raise click.UsageError(f"unknown kind {text!r}{hint}")
     return _KINDS[word]
@@ -88,7 +85,7 @@ def named(words: Sequence[str]) -> list[Target]:
 
 
 def chosen(
-    client: "Client", words: Sequence[str], filenames: Sequence[str], every: bool
+    client: Client, words: Sequence[str], filenames: Sequence[str], every: bool
 ) -> list[Target]:
     """From names, from manifests or from --all: exactly one of them."""
     if filenames:

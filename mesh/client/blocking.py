@@ -47,7 +47,7 @@ class Client:
         self._channel.close()
 
     def apply(self, *manifests: Object, manager: str = "") -> builtins.list[Applied]:
-        """Creates or replaces objects, in order. If any is invalid, none is written."""
+        """Creates or replaces objects. If any is invalid, none is written."""
         return [
             messages.record(Applied, result)
             for request in messages.apply_requests(manifests, manager)
@@ -96,7 +96,7 @@ class Client:
 
         def reason(obj: Object | None) -> str:
             if obj is None:
-                raise MeshError(Code.NOT_FOUND, f"{kind} {name!r} does not exist")
+                raise MeshError(Code.NOT_FOUND, f"there is no {kind} named {name}")
             return unmet(obj, condition, status)
 
         return self._wait(kind, name, timeout_s, reason, progress) or {}

@@ -89,6 +89,8 @@ class Connection:
             return details
         if details.startswith(("errors resolving", "DNS resolution failed")):
             return f"the host of {self.address} cannot be found; check --address"
+        if details.startswith(("Stream removed", "Socket closed", "recvmsg", "Cancelling all")):
+            return f"lost the connection to {self.address}: {details}"
         if not details.startswith("failed to connect to all addresses"):
             return details
         if "Connection refused" in details:

@@ -14,7 +14,7 @@ Object = dict[str, Any]
 
 # Each request must fit the server's message limit, and be written well within one timeout.
 _BATCH_BYTES = 1024 * 1024
-_BATCH_MANIFESTS = 100
+BATCH_MANIFESTS = 100
 
 
 class Applied(Struct, frozen=True):
@@ -102,7 +102,7 @@ def apply_requests(manifests: Iterable[Object], manager: str) -> list[pb.ApplyRe
     for manifest in manifests:
         resources.parse(manifest)
         text = msgspec.json.encode(resources.normalise(manifest))
-        if len(text) > room or len(requests[-1].manifests) == _BATCH_MANIFESTS:
+        if len(text) > room or len(requests[-1].manifests) == BATCH_MANIFESTS:
             requests.append(pb.ApplyRequest(manager=manager))
             room = _BATCH_BYTES
         requests[-1].manifests.add(json=text.decode())

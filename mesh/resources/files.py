@@ -48,8 +48,8 @@ class Reading:
 
     def _add(self, value: Any, place: str, folder: Path) -> None:
         if _is_foreign(value):
-            what = f"{manifests.title(value)} ({value.get('apiVersion')})"
-            self.notices.append(f"{place}: skipped {what}, a kind that the mesh does not have")
+            what = f"{manifests.title(value)} ({value.get('apiVersion') or 'no apiVersion'})"
+            self.notices.append(f"{place}: skipped {what}, which is not a kind that can be applied")
         elif self._names_only:
             manifest = manifests.normalise(value)
             name = manifest["metadata"].get("name")
