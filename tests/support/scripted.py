@@ -7,6 +7,7 @@ A model's path is its script: words such as `load=3,size=100`.
     fail        every load fails               fail=FILE   loads fail while FILE exists
     crash       the load kills the server      poison      a call kills the server
     delay=S     a call takes S seconds         limit=N     it takes N calls at a time
+    refuse      every call fails
 
 A request's `id` can hold words too: `hang` waits to be cancelled, `gate=FILE` waits for the file,
 `forget` drops the model, `error=CODE` fails the call, and `pad=N` adds N bytes to the answer.
@@ -112,6 +113,8 @@ class Server:
         except asyncio.CancelledError:
             note("cancelled", id)
             raise
+        if "refuse" in script:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "told to refuse")
         if "error" in asked:
             await context.abort(grpc.StatusCode[asked["error"]], "told to", (("why", "asked"),))
         assert id in self.models, "unloaded during a call"
