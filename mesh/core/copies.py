@@ -123,12 +123,15 @@ class _Plan:
         self.next.on_capacity = is_wanted(view, self.id, self.model)
 
     def _sleep(self) -> None:
-        for pod_id, copy in self.draft.view.copies_of.of(self.id).items():
+        view = self.draft.view
+        for runtime in view.runtimes_for(self.model.type):
+            self.draft.assume(view.scales, runtime)
+        for pod_id, copy in view.copies_of.of(self.id).items():
             if copy.state is not CopyState.FAILED and not self.model.demand:
                 self._release(pod_id, "Released", "the runtime is idle")
-        if is_awaited(self.draft.view, self.id) and self.id not in self.draft.view.copies_of:
+        if is_awaited(view, self.id) and self.id not in view.copies_of:
             self._set(replace(self.model, demand=Urgency.URGENT))
-        self.next.on_capacity = is_wanted(self.draft.view, self.id, self.model)
+        self.next.on_capacity = is_wanted(view, self.id, self.model)
 
     def _expire_setbacks(self) -> bool:
         view = self.draft.view

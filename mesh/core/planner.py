@@ -7,7 +7,7 @@ from typing import Literal
 from mesh.core.copies import plan_copies
 from mesh.core.draft import Draft
 from mesh.core.pods import PodDefaults, RuntimeClock, plan_pods
-from mesh.core.records import Copy, Model, Pod, Usage, VModel
+from mesh.core.records import Copy, CopyState, Model, Pod, Usage, VModel
 from mesh.core.traffic import Traffic
 from mesh.core.tuning import Tuning
 from mesh.core.view import Change, View
@@ -40,7 +40,7 @@ class Planner:
                 yield "vmodel", id
                 yield "model", target
             case Copy():
-                yield from self._copy_changed(id[0], id[1], gone=new is None)
+                yield from self._copy_changed(id[0], id[1], new, now)
             case Pod(runtime=runtime):
                 self._missing_since.pop(id, None)
                 yield from (("pod", id), ("capacity", ""), ("runtime", runtime))
@@ -50,7 +50,9 @@ class Planner:
                 yield "all", ""
             case _ if table is view.scales:
                 yield from (("runtime", id), ("capacity", ""))
-                yield from (("pod", pod_id) for pod_id in view.pods_of.of(id))
+                if any(scale and scale.asleep for scale in (old, new)):
+                    # Not only its own pods: nothing says which runtime a lost one had.
+                    yield from (("pod", pod_id) for pod_id in view.copies_on)
             case _ if table in (view.runtimes, view.cluster_runtimes):
                 yield "runtime", id
 
@@ -92,19 +94,25 @@ class Planner:
             return min(next.times, default=None)
         return None
 
-    def _copy_changed(self, model_id: str, pod_id: str, gone: bool) -> Iterator[Key]:
+    def _copy_changed(
+        self, model_id: str, pod_id: str, copy: Copy | None, now: float
+    ) -> Iterator[Key]:
         view = self._view
         yield "model", model_id
         yield from (("vmodel", name) for name in view.referents.of(model_id))
-        if gone and pod_id not in view.copies_on:
+        pod = view.pods.get(pod_id)
+        if pod and copy and copy.state is CopyState.LOADED:
+            self._clock(pod.runtime, now).had_traffic = now
+        if pod_id not in view.copies_on:
             self._missing_since.pop(pod_id, None)
-            if pod := view.pods.get(pod_id):
+            if pod:
                 yield "runtime", pod.runtime
 
     def _usage_changed(self, pod_id: str, usage: Usage, now: float) -> Iterator[Key]:
         changed = self._traffic.observe(pod_id, usage, now)
         # Room for a further copy comes and goes with every eviction; traffic is when it matters.
-        yield from (("model", id) for id in [*changed, *usage.calls.keys() & self._short.keys()])
+        short = [id for id in usage.calls if id in self._short]
+        yield from (("model", id) for id in [*changed, *short])
         if pod := self._view.pods.get(pod_id):
             clock = self._clock(pod.runtime, now)
             if usage.calls:

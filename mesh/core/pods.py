@@ -7,6 +7,7 @@ from msgspec import Struct
 from mesh.core.draft import Draft
 from mesh.core.records import PodState, Scale
 from mesh.core.tuning import Tuning
+from mesh.core.view import View
 from mesh.resources.specs import RuntimeSpec
 
 # An added pod goes again only if the rest would then be at most this full.
@@ -46,11 +47,13 @@ def plan_pods(
         clock.had_models = float("inf")
     else:
         clock.had_models = min(clock.had_models, now)
-    if eager:
+    # Traffic is known only from summaries, so a shorter silence means nothing.
+    idle_s = max(spec.idle_s, 2 * tuning.summary_s) if spec.idle_s else float("inf")
+    if eager or (now >= clock.had_traffic + idle_s and _is_loading(view, name)):
         clock.had_traffic = now
 
     unused_at = clock.had_models + defaults.unused_s if defaults.unused_s >= 0 else float("inf")
-    idle_at = clock.had_traffic + spec.idle_s if spec.idle_s else float("inf")
+    idle_at = clock.had_traffic + idle_s
     was_off = old is None or old.pods == 0
     again = min(unused_at, idle_at)
     if spec.problem or now >= unused_at or (was_off and not types and defaults.unused_s >= 0):
@@ -68,6 +71,15 @@ def plan_pods(
         draft.put(view.scales, name, new)
         draft.note("Scaled", message=f"runtime {name} wants {new.pods} pods")
     return max(again, now + tuning.summary_s) if again < float("inf") else None
+
+
+def _is_loading(view: View, runtime: str) -> bool:
+    """Requests that wait for a load are in no summary."""
+    return any(
+        copy.loading and view.holder(pod_id, copy)
+        for pod_id in view.pods_of.of(runtime)
+        for copy in view.copies_on.of(pod_id).values()
+    )
 
 
 def _follow_pressure(

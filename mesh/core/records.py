@@ -100,6 +100,10 @@ class Copy(Record, frozen=True):
         """Whether the pod has the model, or is getting it."""
         return self.state not in (CopyState.FAILED, CopyState.DECLINED)
 
+    @property
+    def loading(self) -> bool:
+        return self.state in (CopyState.ASSIGNED, CopyState.LOADING)
+
 
 class PodState(StrEnum):
     STARTING = "starting"
