@@ -134,12 +134,20 @@ class _Plan:
         self.next.on_capacity = is_wanted(view, self.id, self.model)
 
     def _expire_setbacks(self) -> bool:
+        """Those of a kind go together, and never during a load.
+
+        One by one, each would free its pod for another try while the rest kept the model wanted,
+        and the tries would never end.
+        """
         view = self.draft.view
-        expired = {
-            pod_id: copy
-            for pod_id, copy in view.copies_of.of(self.id).items()
-            if not copy.held and not (pod_id in view.pods.rows and self._before(copy.retry_at))
-        }
+        copies = view.copies_of.of(self.id)
+        setbacks = {pod_id: copy for pod_id, copy in copies.items() if not copy.held}
+        expired = {pod: copy for pod, copy in setbacks.items() if pod not in view.pods.rows}
+        if not any(copy.loading and view.holder(pod, copy) for pod, copy in copies.items()):
+            for state in (CopyState.FAILED, CopyState.DECLINED):
+                alike = {pod: copy for pod, copy in setbacks.items() if copy.state is state}
+                if alike and not self._before(max(copy.retry_at for copy in alike.values())):
+                    expired |= alike
         for pod_id in expired:
             self._release(pod_id)
         # A service must not look loadable just because its failure aged: find out.

@@ -61,7 +61,9 @@ def model_status(view: View, model_id: str) -> ModelStatus:
     copies = view.copies_of.of(model_id)
     failure = _latest(view, model_id, CopyState.FAILED)
     # Only a model that has loaded before, and not failed since, can be promised to load.
-    loading = ModelStatus(State.LOADING, bool(model.measured_bytes) and not failure, failure)
+    promised = bool(model.measured_bytes) and not failure
+    declined = _latest(view, model_id, CopyState.DECLINED)
+    loading = ModelStatus(State.LOADING, promised, failure or declined)
     if any(copy.held and view.holder(pod_id, copy) for pod_id, copy in copies.items()):
         return loading
     wanted = is_wanted(view, model_id, model)
@@ -76,7 +78,7 @@ def model_status(view: View, model_id: str) -> ModelStatus:
     if pods and not big_enough(model, pods):
         largest = max(pod.capacity_bytes for pod in pods.values())
         return _failed(Problem(Reason.LOAD_FAILED, too_big(model.size_bytes, largest)))
-    if wanted and (declined := _latest(view, model_id, CopyState.DECLINED)):
+    if wanted and declined:
         return ModelStatus(State.PENDING, problem=declined)
     return ModelStatus(State.STANDBY, ready=True)
 
