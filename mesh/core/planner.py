@@ -67,7 +67,7 @@ class Planner:
             eager = chain.from_iterable(view.eager_of_type.values())
             yield from (("model", id) for id in [*eager, *view.copies_of])
             for id in list(view.vmodels.rows):
-                if (vmodel := view.vmodels.get(id)) and vmodel.in_transition:
+                if (vmodel := view.vmodels.get(id)) and vmodel.active != vmodel.target:
                     yield from (("vmodel", id), ("model", vmodel.target))
 
     def plan(self, draft: Draft, key: Key) -> float | None:

@@ -96,9 +96,13 @@ def is_wanted(view: View, model_id: str, model: Model) -> bool:
 
 
 def is_awaited(view: View, model_id: str) -> bool:
-    """Whether a vmodel is waiting to switch to it."""
-    vmodels = map(view.vmodels.get, view.referents.of(model_id))
-    return any(each and each.in_transition and each.target == model_id for each in vmodels)
+    """Whether a vmodel is waiting to switch to it, or for the first load of its canary."""
+    model = view.models.get(model_id)
+    proven = model and model.measured_bytes
+    return any(
+        each and each.active != each.target == model_id and (each.in_transition or not proven)
+        for each in map(view.vmodels.get, view.referents.of(model_id))
+    )
 
 
 def transition(view: View, vmodel: VModel) -> Transition:
