@@ -167,7 +167,8 @@ class _Plan:
         )
         if model.demand is Urgency.URGENT and not any(map(_loaded, staying.values())):
             for pod_id in list(staying)[:1]:
-                self._put(pod_id, replace(staying[pod_id], urgent=True))
+                staying[pod_id] = replace(staying[pod_id], urgent=True)
+                self._put(pod_id, staying[pod_id])
         pods = open_pods(view, self.id, model) if count > 0 else {}
         added: list[str] = []
         for pod_id in rank(view, self.id, model, pods)[: min(count, _MAX_STEPS // 2)]:

@@ -54,7 +54,8 @@ def demand(draft: Draft, model_id: str, urgency: Urgency) -> None:
     if model.demand in (urgency, Urgency.URGENT):
         return
     for pod_id, copy in view.copies_of.of(model_id).items():
-        if copy.state is CopyState.LOADED or (copy.held and urgency is Urgency.BACKGROUND):
+        loaded = copy.state is CopyState.LOADED and view.holder(pod_id, copy)
+        if loaded or (copy.held and urgency is Urgency.BACKGROUND):
             draft.assume(view.copies, (model_id, pod_id))
             return
     draft.put(view.models, model_id, replace(model, demand=urgency))
