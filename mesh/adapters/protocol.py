@@ -20,7 +20,7 @@ class ServerInfo(Struct, frozen=True):
 
 
 class LocalModel(Struct, frozen=True):
-    """A model as the server is to see it: with local paths, unless the server fetches for itself."""
+    """A model as the server is to see it: with local paths, unless it fetches for itself."""
 
     id: str
     type: str
@@ -35,13 +35,13 @@ class Loaded(Struct, frozen=True):
 
 
 class ModelServer(Protocol):
-    """Failures are `MeshError`s with the server's own code and words. All calls can be cancelled."""
+    """Failures are `MeshError`s with the server's code and words. All calls can be cancelled."""
 
     async def start(self) -> ServerInfo:
-        """Waits for the server to be ready and empty. Raises if it says that it never will be."""
+        """Waits for the server to be ready and empty. Raises if it says it never will be."""
 
     async def died(self) -> None:
-        """Returns once the server has gone away, and at once if it has already. Then `start` again."""
+        """Returns once the server has gone, at once if it has already. Then `start` again."""
 
     async def predict_size(self, model: LocalModel) -> int:
         """A guess, or 0. Never raises."""

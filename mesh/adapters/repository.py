@@ -1,11 +1,12 @@
 """A model server that loads by the repository calls of the Open Inference Protocol.
 
 These servers carry on with a load whose call was cancelled, and an unload sent meanwhile can miss
-it. So a load runs to its end even when its caller gives up, and an unload waits for that.
+it. So each model's loads and unloads run in order, and to their end even if their caller gives up.
 """
 
 import asyncio
 import math
+from collections.abc import Awaitable, Callable
 
 import structlog
 
@@ -33,7 +34,7 @@ class RepositoryServer:
         self._adapter = adapter
         self._layout = layout
         self._link = Link(address, _SERVICE)
-        self._loads: dict[str, asyncio.Task[None]] = {}
+        self._last: dict[str, asyncio.Task[None]] = {}  # by name, while there is work
 
     async def start(self) -> ServerInfo:
         await self.close()
@@ -80,10 +81,7 @@ class RepositoryServer:
 
     async def load(self, model: LocalModel) -> Loaded:
         name = folder_name(model.id)
-        await self._settled(name)
-        load = self._loads[name] = asyncio.create_task(self._load(name, model))
-        load.add_done_callback(lambda _: self._forget(name, load))
-        await asyncio.shield(load)
+        await self._in_turn(name, lambda: self._load(name, model))
         return Loaded(await self.predict_size(model), self._adapter.model_concurrency)
 
     async def _load(self, name: str, model: LocalModel) -> None:
@@ -105,32 +103,35 @@ class RepositoryServer:
         except (OSError, ValueError) as error:
             raise _load_failure(Code.INTERNAL, "adapter", str(error)) from None
 
-    def _forget(self, name: str, load: asyncio.Task[None]) -> None:
-        if self._loads.get(name) is load:
-            del self._loads[name]
-        if not load.cancelled():
-            load.exception()  # its caller may have given up
+    async def _in_turn(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        async def run(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await asyncio.wait([earlier])
+            await work()
 
-    async def _settled(self, name: str) -> None:
-        if load := self._loads.get(name):
-            await asyncio.wait([load], timeout=CALL_TIMEOUT_S)
-            if not load.done():
-                raise MeshError(
-                    Code.DEADLINE_EXCEEDED,
-                    f"{self._layout.server} is still busy with an abandoned load of this model",
-                )
+        def forget(task: asyncio.Task[None]) -> None:
+            if self._last.get(name) is task:
+                del self._last[name]
+            if not task.cancelled():
+                task.exception()  # its caller may have given up
+
+        task = self._last[name] = asyncio.create_task(run(self._last.get(name)))
+        task.add_done_callback(forget)
+        await asyncio.shield(task)
 
     async def measure(self, model_id: str) -> int:
         return 0  # neither server says what one model takes
 
     async def unload(self, model_id: str) -> None:
         name = folder_name(model_id)
-        await self._settled(name)
+        await self._in_turn(name, lambda: self._remove(name))
+
+    async def _remove(self, name: str) -> None:
         await self._unload(name)
         try:
             await asyncio.to_thread(self._layout.remove, name)
         except OSError as error:  # the memory is free all the same
-            log.warning("could not remove a model's links", model=model_id, error=str(error))
+            log.warning("could not remove a model's links", model=name, error=str(error))
 
     async def _unload(self, name: str) -> None:
         request = pb.RepositoryModelUnloadRequest(model_name=name)
@@ -146,8 +147,8 @@ class RepositoryServer:
 
     async def close(self) -> None:
         await self._link.close()
-        if self._loads:
-            await asyncio.wait(self._loads.values())
+        if self._last:
+            await asyncio.wait(self._last.values())
 
 
 def _load_failure(code: Code, culprit: str, why: str) -> MeshError:

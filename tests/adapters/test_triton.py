@@ -102,8 +102,8 @@ async def test_an_abandoned_load_leaves_nothing_loaded(pod, tmp_path):
     load.cancel()
     unload = asyncio.create_task(pod.server.unload("slow"))
     await asyncio.wait([unload], timeout=0.2)
-    assert not unload.done()
+    assert unload.cancel()  # an agent gives up on this too, in the end
 
     hold.unlink()
-    await unload
+    await until(lambda: not (pod.models_dir / "_triton_models/slow").exists())
     assert await is_lost(pod, "slow")
