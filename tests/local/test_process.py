@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import psutil
 import pytest
@@ -13,6 +13,7 @@ import pytest
 from mesh.local import process
 from mesh.local.commands import Command
 from tests.support import until, wait_for
+from tests.support.model_servers import is_alive
 
 # A child and a grandchild that both ignore TERM.
 STUBBORN = "trap '' TERM; sleep 600 & echo $$ $! > pids.new; mv pids.new pids; wait"
@@ -43,12 +44,6 @@ async def supervised(folder, script, program="/bin/sh"):
 
 def family(folder):
     return [psutil.Process(int(pid)) for pid in (folder / "pids").read_text().split()]
-
-
-def alive(each):
-    with suppress(psutil.NoSuchProcess):
-        return each.is_running() and each.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 async def test_restarts_and_tells_why_with_the_last_output(tmp_path):
@@ -86,7 +81,7 @@ async def test_a_killed_server_takes_its_children_along(tmp_path):
         await until((tmp_path / "pids").exists)
         child, grandchild = family(tmp_path)
         child.kill()
-        await until(lambda: exits and not alive(grandchild))
+        await until(lambda: exits and not is_alive(grandchild))
     assert "signal 9" in exits[0]
 
 
@@ -102,8 +97,8 @@ async def test_cancelling_kills_what_will_not_stop(tmp_path):
     async with supervised(tmp_path, STUBBORN):
         await until((tmp_path / "pids").exists)
         child, grandchild = family(tmp_path)
-    assert not alive(child)
-    await until(lambda: not alive(grandchild))
+    assert not is_alive(child)
+    await until(lambda: not is_alive(grandchild))
 
 
 async def test_the_log_is_bounded(tmp_path, monkeypatch):
@@ -129,12 +124,12 @@ def test_nothing_survives_the_parents_sudden_death(parent):
     descendants = psutil.Process(parent.pid).children(recursive=True)
     assert len(descendants) == 3  # with the watchdog
     parent.kill()
-    wait_for(lambda: not any(map(alive, descendants)))
+    wait_for(lambda: not any(map(is_alive, descendants)))
 
 
 def test_ctrl_c_reaches_only_the_parent(parent, tmp_path):
     os.killpg(parent.pid, signal.SIGINT)
     wait_for((tmp_path / "interrupted").exists)
     for each in family(tmp_path):
-        assert alive(each)
+        assert is_alive(each)
         assert os.getpgid(each.pid) != parent.pid

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
 import grpc
+import psutil
 
 from mesh.adapters import LocalModel, connect
 from mesh.local.commands import plan
@@ -99,3 +100,9 @@ def request(name, values, shape=None):
     return pb.ModelInferRequest(
         model_name=name, inputs=[tensor | {"contents": {"fp32_contents": values}}]
     )
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
