@@ -12,6 +12,7 @@ A model's path is its script: words such as `load=3,size=100`.
 A request's `id` can hold words too: `hang` waits to be cancelled, `gate=FILE` waits for the file,
 `forget` drops the model, `error=CODE` fails the call, and `pad=N` adds N bytes to the answer.
 $LOADS can hold `gate=FILE` or `fail` for every load, and READY waits for the file $READY_GATE.
+`headers` notes the names of the call's headers.
 Everything that happens is appended to $SCRIPTED_LOG as JSON lines.
 """
 
@@ -105,6 +106,8 @@ class Server:
         script = self.models[id]
         if "poison" in script:
             os._exit(9)
+        if "headers" in asked:
+            note("headers", id, names=[key for key, _ in context.invocation_metadata()])
         if request.id:
             note("call", id, id=request.id)
         try:
