@@ -3,12 +3,13 @@
 import asyncio
 import time
 from contextlib import ExitStack
+from functools import partial
 from typing import NoReturn
 
 from mesh.core.draft import Draft
 from mesh.core.planner import Key, Planner
 from mesh.core.pods import PodDefaults
-from mesh.core.records import CopyState
+from mesh.core.records import CopyState, PodState
 from mesh.core.tuning import Tuning
 from mesh.core.view import Change
 from mesh.registry.queue import WorkQueue
@@ -24,6 +25,8 @@ MANAGED = Gauge("modelmesh_models_managed_total", "Registered models. From the l
 LOADED = Gauge("modelmesh_models_loaded_total", "Models with a copy. From the leader only.")
 FAILING = Gauge("modelmesh_models_with_failure_total", "Models whose load failed on some pod.")
 BACKLOG = Gauge("mesh_scheduler_backlog", "Keys that the leader has yet to plan.")
+PODS = Gauge("mesh_pods", "Registered pods. From the leader only.", ("state",))
+STARVED = Gauge("mesh_runtimes_without_pods", "Runtimes that need a pod and have none ready.")
 TIME_TO_READY = Histogram(
     "mesh_time_to_ready_milliseconds",
     "From a copy's assignment, or first request, until it loaded.",
@@ -46,6 +49,9 @@ class Leader:
             stack.enter_context(LOADED.reading(lambda: self._models_with(CopyState.LOADED)))
             stack.enter_context(FAILING.reading(lambda: self._models_with(CopyState.FAILED)))
             stack.enter_context(BACKLOG.reading(lambda: len(self._queue)))
+            stack.enter_context(STARVED.reading(self._runtimes_without_pods))
+            for state in PodState:
+                stack.enter_context(PODS.reading(partial(self._pods_in, state), (state,)))
             self._queue.add(("all", ""))
             async with background(self._compact()):
                 await self._queue.run(self._reconcile, _WORKERS)
@@ -86,3 +92,12 @@ class Leader:
     def _models_with(self, state: CopyState) -> int:
         rows = self._registry.view.copies.rows
         return len({id[0] for id, row in rows.items() if row.value.state is state})
+
+    def _pods_in(self, state: PodState) -> int:
+        return sum(row.value.state is state for row in self._registry.view.pods.rows.values())
+
+    def _runtimes_without_pods(self) -> int:
+        view = self._registry.view
+        pods = (row.value for row in view.pods.rows.values())
+        served = {pod.runtime for pod in pods if pod.state is PodState.READY}
+        return sum(row.value.pods > 0 and id not in served for id, row in view.scales.rows.items())

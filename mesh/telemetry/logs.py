@@ -2,9 +2,11 @@
 
 import logging
 import sys
+import traceback
+from typing import TextIO
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import ExcInfo, Processor
 
 
 def configure_logging(level: str = "info", format: str = "text") -> None:
@@ -15,7 +17,7 @@ def configure_logging(level: str = "info", format: str = "text") -> None:
             colors=sys.stderr.isatty(),
             repr_native_str=True,
             sort_keys=False,
-            exception_formatter=structlog.dev.plain_traceback,
+            exception_formatter=_indented_traceback,
         )
     )
     structlog.configure(
@@ -29,3 +31,20 @@ def configure_logging(level: str = "info", format: str = "text") -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
+    logging.basicConfig(handlers=[_FromLibraries()], level=logging.WARNING, force=True)
+
+
+def _indented_traceback(out: TextIO, exc_info: ExcInfo) -> None:
+    """An exception's message may quote a user, who must not be able to start a line."""
+    for line in "".join(traceback.format_exception(*exc_info)).rstrip().split("\n"):
+        out.write("\n    " + (line if line.isprintable() else repr(line)[1:-1]))
+
+
+class _FromLibraries(logging.Handler):
+    """Gives what asyncio and aiohttp report the same format, and the same escaping."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {"library": record.name, "message": record.getMessage()}
+        report = structlog.get_logger()
+        write = report.error if record.levelno >= logging.ERROR else report.warning
+        write("a library reported a problem", **fields, exc_info=record.exc_info)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -143,3 +143,13 @@ from_workers: dict[int, Snapshot] = {}
 
 def snapshot() -> Snapshot:
     return {family.name: list(family.current().items()) for family in _families}
+
+
+def exposition() -> bytes:
+    """The text format. prometheus_client has a counter end in `_total` or be untyped."""
+    text = generate_latest()
+    for family in _families:
+        if isinstance(family, Counter) and not family.name.endswith("_total"):
+            declared = f"\n# TYPE {family.name} ".encode()
+            text = text.replace(declared + b"untyped\n", declared + b"counter\n")
+    return text

@@ -10,9 +10,10 @@ from functools import lru_cache
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from mesh.errors import Code, MeshError
+from mesh.telemetry.metrics import exposition
 
 # Set when the listener begins to close, for handlers that would otherwise wait out its grace.
 CLOSING = web.AppKey("closing", asyncio.Event)
@@ -90,7 +91,7 @@ def serve_status(
     tls: ssl.SSLContext | None = None,
 ) -> AbstractAsyncContextManager[int]:
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=exposition(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def live(_: web.Request) -> web.Response:
         return web.Response(text="live\n")

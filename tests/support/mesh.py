@@ -145,7 +145,9 @@ class Role(Process):
         return http(f"http://{self.serving()['metrics']}{path}")
 
     def samples(self):
-        families = text_string_to_metric_families(self.probe("/metrics")[2].decode())
+        # The parser would add `_total` to the names of counters that have none.
+        text = self.probe("/metrics")[2].decode().replace(" counter\n", " untyped\n")
+        families = text_string_to_metric_families(text)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
