@@ -59,7 +59,8 @@ class Planner:
     def expand(self, key: Key) -> Iterator[Key]:
         view, (kind, name) = self._view, key
         if kind == "pod":
-            yield from (("model", id) for id in list(view.copies_on.of(name)))
+            for id in list(view.copies_on.of(name)):
+                yield from self._model_and_vmodels(id)
         elif kind == "capacity":
             yield from (("model", id) for id in list(self._short))
         elif kind == "all":
@@ -94,12 +95,15 @@ class Planner:
             return min(next.times, default=None)
         return None
 
+    def _model_and_vmodels(self, model_id: str) -> list[Key]:
+        names = self._view.referents.of(model_id)
+        return [("model", model_id), *(("vmodel", name) for name in names)]
+
     def _copy_changed(
         self, model_id: str, pod_id: str, copy: Copy | None, now: float
     ) -> Iterator[Key]:
         view = self._view
-        yield "model", model_id
-        yield from (("vmodel", name) for name in view.referents.of(model_id))
+        yield from self._model_and_vmodels(model_id)
         pod = view.pods.get(pod_id)
         if pod and copy and copy.state is CopyState.LOADED:
             self._clock(pod.runtime, now).had_traffic = now
