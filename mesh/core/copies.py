@@ -7,6 +7,7 @@ so no wish for another.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -99,6 +100,11 @@ class _Plan:
         self.next.on_capacity = len(staying) + len(added) < wanted
         return None
 
+    @cached_property
+    def _pins(self) -> int:
+        """Two awaited models that were not pinned could evict each other before either was seen."""
+        return max(self.model.policy.pinned_copies, is_awaited(self.draft.view, self.id))
+
     def _wanted(self) -> int:
         policy = self.model.policy
         if not is_wanted(self.draft.view, self.id, self.model):
@@ -161,7 +167,6 @@ class _Plan:
         draft, view, model = self.draft, self.draft.view, self.model
         urgent = (
             model.demand is Urgency.URGENT
-            or is_awaited(view, self.id)
             or self.traffic.in_use(self.id, draft.now)
             or any(copy.urgent for copy in view.copies_of.of(self.id).values() if not copy.held)
         )
@@ -173,7 +178,7 @@ class _Plan:
         added: list[str] = []
         for pod_id in rank(view, self.id, model, pods)[: min(count, _MAX_STEPS // 2)]:
             pod, position = pods[pod_id], len(staying) + len(added)
-            pinned = position < model.policy.pinned_copies
+            pinned = position < self._pins
             # Only a model's first copy, or a pinned one, is worth an eviction.
             if position and not pinned and not has_room(view, model, pod):
                 break
@@ -190,7 +195,7 @@ class _Plan:
 
     def _pin(self, order: list[str], staying: dict[str, Copy]) -> None:
         for position, pod_id in enumerate(order):
-            pinned = position < self.model.policy.pinned_copies
+            pinned = position < self._pins
             if staying[pod_id].pinned != pinned and self._step():
                 self._put(pod_id, replace(staying[pod_id], pinned=pinned))
 

@@ -36,9 +36,9 @@ class Planner:
                 if new and new.demand:
                     for name in view.runtimes_for(type):
                         self._clock(name, now).had_traffic = now
-            case VModel(target=target):
+            case VModel():
                 yield "vmodel", id
-                yield "model", target
+                yield from (("model", each.target) for each in (old, new) if each)
             case Copy():
                 yield from self._copy_changed(id[0], id[1], new, now)
             case Pod(runtime=runtime):
