@@ -40,8 +40,8 @@ def plan_copies(
     row = draft.view.models.rows.get(model_id)
     if row is None:
         return Next()
-    plan = _Plan(draft, model_id, row.value, row.created, traffic, tuning)
-    plan.run(missing_since)
+    plan = _Plan(draft, model_id, row.value, row.created, traffic, missing_since, tuning)
+    plan.run()
     return plan.next
 
 
@@ -52,11 +52,12 @@ class _Plan:
     model: Model
     generation: int
     traffic: Traffic
+    missing_since: Callable[[str], float]
     tuning: Tuning
     next: Next = field(default_factory=Next)
     steps: int = 0
 
-    def run(self, missing_since: Callable[[str], float]) -> None:
+    def run(self) -> None:
         draft, view = self.draft, self.draft.view
         copies = view.copies_of.of(self.id)
         draft.assume_generation(self.id, self.generation)
@@ -74,9 +75,7 @@ class _Plan:
         for pod_id, copy in copies.items():
             if not copy.held:
                 continue
-            if pod_id not in view.pods.rows and self._before(
-                missing_since(pod_id) + self.tuning.suspect_s
-            ):
+            if self._just_missing(pod_id, self.tuning.suspect_s):
                 return None  # it may only have lost its lease
             stays = pod_id in pods and view.holder(pod_id, copy)
             (staying if stays else leaving)[pod_id] = copy
@@ -209,11 +208,29 @@ class _Plan:
             self._rely_on(loaded[0])
         elif settled and self._unwelcome():
             reason, why = "Evicted", "it is not in use, and other pods are full of models that are"
+        elif settled and self._has_failed():
+            # Or they would keep a broken model wanted for ever. A pod that is only cut off from
+            # the store has the one copy that works, so it gets longer to come back.
+            reason, why = "Lost", "its pod is gone, and it does not load elsewhere"
+            leaving = {
+                pod_id: copy
+                for pod_id, copy in leaving.items()
+                if not self.draft.view.holder(pod_id, copy)
+                and not (_loaded(copy) and self._just_missing(pod_id, self.tuning.max_retry_s))
+            }
         else:
             return
         for pod_id in leaving:
             if pod_id not in added:  # a pod that restarted may have just been given it again
                 self._release(pod_id, reason, why)
+
+    def _has_failed(self) -> bool:
+        copies = self.draft.view.copies_of.of(self.id)
+        return any(copy.state is CopyState.FAILED for copy in copies.values())
+
+    def _just_missing(self, pod_id: str, within_s: float) -> bool:
+        missing = pod_id not in self.draft.view.pods.rows
+        return missing and self._before(self.missing_since(pod_id) + within_s)
 
     def _unwelcome(self) -> bool:
         """Whether a background load of it was declined, and it is still not in use."""
