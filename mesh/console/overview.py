@@ -2,10 +2,11 @@
 
 import heapq
 from itertools import islice
+from operator import itemgetter
 
 from mesh.api.history import History
 from mesh.api.objects import RUNTIMES, Object, names_of, render
-from mesh.console.slices import select, slices
+from mesh.console.slices import item_slices
 from mesh.core.records import CopyState, Pod, PodState
 from mesh.core.status import canary_share, model_status, transition
 from mesh.core.view import View
@@ -16,6 +17,7 @@ MAX_PODS = 120
 _MAX_RUNTIMES = 100
 _MAX_CARDS = 12  # of rollouts, experiments and bad records
 _MAX_EVENTS = 40
+_LOADED = CopyState.LOADED  # looking up a member would be most of a scan
 
 
 async def overview(view: View, history: History) -> Object:
@@ -23,10 +25,7 @@ async def overview(view: View, history: History) -> Object:
     ready = [pod for pod in pods.values() if pod.state is PodState.READY]
     chosen = heapq.nsmallest(MAX_PODS, pods, key=lambda id: (pods[id].state is PodState.READY, id))
     drawn = [await _pod(view, id, pods[id]) for id in sorted(chosen)]
-    moving = await select(
-        view.vmodels.rows,
-        lambda name: (vmodel := view.vmodels.get(name)) and vmodel.active != vmodel.target,
-    )
+    moving = await _in_rollout(view)
     experiments = heapq.nsmallest(_MAX_CARDS, view.experiment_specs)
     bad = (
         {"key": table.key(id), "error": row.error}
@@ -86,16 +85,15 @@ def _runtimes(view: View) -> list[Object]:
 async def _pod(view: View, id: str, pod: Pod) -> Object:
     largest: list[tuple[int, str, CopyState]] = []
     count = used_bytes = 0
-    async for part in slices(view.copies_on.of(id)):
-        copies = view.copies_on.of(id)
-        held = [
-            (copy.size_bytes, model_id, copy.state)
-            for model_id in part
-            if (copy := copies.get(model_id)) and copy.incarnation == pod.incarnation and copy.held
-        ]
-        count += len(held)
-        used_bytes += sum(each[0] for each in held)
-        largest = heapq.nlargest(MAX_BLOCKS, largest + held)
+    async for part in item_slices(view.copies_on.of(id)):
+        floor = largest[-1][0] if len(largest) == MAX_BLOCKS else -1
+        for model_id, copy in part:
+            if copy.incarnation == pod.incarnation and (copy.state is _LOADED or copy.held):
+                count += 1
+                used_bytes += copy.size_bytes
+                if copy.size_bytes > floor:
+                    largest.append((copy.size_bytes, model_id, copy.state))
+        largest = heapq.nlargest(MAX_BLOCKS, largest, key=itemgetter(0))
     return {
         "name": id,
         "runtime": pod.runtime,
@@ -109,11 +107,18 @@ async def _pod(view: View, id: str, pod: Pod) -> Object:
                 "id": model_id,
                 "name": (model := view.models.get(model_id)) and model.made_for,
                 "bytes": size_bytes,
-                "loaded": state is CopyState.LOADED,
+                "loaded": state is _LOADED,
             }
             for size_bytes, model_id, state in largest
         ],
     }
+
+
+async def _in_rollout(view: View) -> list[str]:
+    moving: list[str] = []
+    async for part in item_slices(view.vmodels.rows):
+        moving += [name for name, row in part if row.value.active != row.value.target]
+    return moving
 
 
 def _rollout(view: View, name: str) -> Object | None:

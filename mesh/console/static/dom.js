@@ -16,7 +16,7 @@ export function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
   node.classList.add(...classes);
-  for (const child of children.flat().filter(Boolean)) {
+  for (const child of children.flat(2).filter(Boolean)) {
     node.append(child instanceof Node ? child : visible(String(child)));
   }
   return node;

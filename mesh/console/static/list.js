@@ -109,7 +109,7 @@ function row({ name, kind, state: word, reason, message, type, bytes, copies, po
     el(
       "td",
       state(TONES[word] ?? "idle", word),
-      reason && el("p.why", el("b", reason), el("span.quiet", ` ${message}`)),
+      reason && [" ", el("b.why", reason), el("p.quiet", message)],
     ),
     el("td.quiet", type.split("|").map((part) => part.replace(/^(mt|rt|pv):/, "")).join(", ")),
     el("td.quiet", bytes && size(bytes)),

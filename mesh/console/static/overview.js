@@ -168,6 +168,5 @@ function drawEvents(events) {
       message && el("p.quiet", message),
     );
   });
-  const list = el("ol.card", items.length ? items : el("li.quiet", "Nothing has happened yet."));
-  return [el("h2", "Recent events"), list];
+  return items.length ? items : el("li.quiet", "Nothing since this server started.");
 }
