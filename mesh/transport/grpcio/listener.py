@@ -19,6 +19,7 @@ from mesh.transport.tls import ServerTls
 log = structlog.get_logger()
 
 _CODES = {Code[code.name]: code for code in grpc.StatusCode}
+_serving: set[grpc.aio.Server] = set()  # grpcio stops a server that nothing refers to
 
 
 async def listen(
@@ -48,6 +49,7 @@ async def listen(
     except RuntimeError:
         raise MeshError(Code.UNAVAILABLE, f"cannot listen on {address}") from None
     await server.start()
+    _serving.add(server)
     return _Listener(server, str(Address(resolved.host, port, address.path)))
 
 
@@ -75,6 +77,7 @@ class _Listener:
         self.address = address
 
     async def close(self, grace_s: float) -> None:
+        _serving.discard(self._server)
         await self._server.stop(grace_s)
 
 
