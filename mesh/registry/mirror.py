@@ -86,7 +86,8 @@ class Mirror:
             except (Compacted, Unavailable) as error:
                 if not complained:
                     log.warning("must list the store again", cause=error.message)
-                complained = True
+                # A store that was replaced counts from 1 again, so the old revision proves nothing.
+                complained, self.revision = True, 0
                 await asyncio.sleep(_RETRY_S)
 
     async def _list(self) -> None:
