@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mesh.core import vmodels
 from mesh.core.constraints import constraints_of
 from mesh.core.draft import Draft
-from mesh.core.records import Mark, Model, Resource, Urgency, VModel
+from mesh.core.records import CopyState, Mark, Model, Resource, Urgency, VModel
 from mesh.core.status import model_status
 from mesh.core.view import View
 from mesh.errors import Code, MeshError
@@ -142,7 +142,9 @@ def _keeps_traffic(view: View, old: VModel, spec: ServiceSpec) -> bool:
         old.canary_percent is not None or (model and model.measured_bytes)
     )
     underway = old.target == spec.model_id
-    return bool(model and (held_back or underway or model_status(view, old.active).ready))
+    # A pod that has lost its lease counts for nothing in status, but may well be serving.
+    loaded = any(copy.state is CopyState.LOADED for copy in view.copies_of.of(old.active).values())
+    return bool(model and (held_back or underway or loaded or model_status(view, old.active).ready))
 
 
 def _history(draft: Draft, spec: ServiceSpec, old: Resource | None) -> tuple[Raw, ...]:
