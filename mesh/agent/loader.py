@@ -166,7 +166,7 @@ class Loader:
         size_bytes = model.policy.size_bytes or loaded.size_bytes
         metrics.LOAD.observe((time.time() - started) * 1000)
         log.debug("loaded", model=slot.model_id, pod=self._holdings.pod_id)
-        self._limits[slot] = loaded.max_concurrency
+        self._limits[slot], slot.measuring = loaded.max_concurrency, not size_bytes
         self._holdings.cache.load_done(slot, size_bytes or slot.size_bytes, time.time())
         self.act()
         if not size_bytes:
@@ -178,8 +178,8 @@ class Loader:
         started = time.time()
         size_bytes = await self._server.measure(slot.model_id)
         metrics.SIZING.observe((time.time() - started) * 1000)
-        if size_bytes and self._is_current(slot):
-            self._holdings.resize(slot, size_bytes, time.time())
+        if self._is_current(slot):
+            self._holdings.resize(slot, size_bytes or slot.size_bytes, time.time())
             self.act()
 
     async def _unload(self, slot: Slot, earlier: asyncio.Task[object] | None) -> None:

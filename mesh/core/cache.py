@@ -64,6 +64,7 @@ class Slot:
     requests: int = 0  # waiting for it or in flight
     used_at: float = float("-inf")
     blocked: bool = False  # nothing can be evicted for it just now
+    measuring: bool = False  # it answers, but may yet turn out too big to stay
     answered: bool = False  # a call to it has succeeded
     broke_at: float = float("-inf")  # when a call to it last lost its connection
     ending: Ending | None = None

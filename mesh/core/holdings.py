@@ -66,6 +66,7 @@ class Holdings:
         self._recorded.clear()
 
     def resize(self, slot: Slot, size_bytes: int, now: float) -> None:
+        slot.measuring = False
         self.cache.resize(slot, size_bytes)
         self.cache.advance(now)
         self.dirty[slot.model_id] = None
@@ -162,7 +163,8 @@ class Holdings:
         return new.generation
 
     def _describe(self, slot: Slot, old: Copy | None) -> Copy:
-        loaded = slot.phase is Phase.LOADED
+        # A rollout would switch to a loaded copy, and delete the revision that fits.
+        loaded = slot.phase is Phase.LOADED and not slot.measuring
         ours = old if old and old.held and slot in self._recorded else None
         if ours and ours.state is CopyState.ASSIGNED and not loaded:
             return ours  # says all there is to say, and saves a write
