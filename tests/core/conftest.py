@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.records import Records
+
+
+@pytest.fixture
+def records():
+    return Records()

@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.scenario import simulate
+
+BATCH = 25
+
+
+@pytest.mark.parametrize("first", range(0, 200, BATCH))
+def test_the_promises_hold(first):
+    counts = Counter()
+    for seed in range(first, first + BATCH):
+        counts += simulate(seed).checks.counts
+    # Runs in which nothing happens would keep every promise.
+    assert {"Moved", "Evicted", "Declined", "Failed", "Switched", "requests served"} <= set(counts)
+
+
+def test_a_seed_tells_the_same_story_whatever_the_hash_seed():
+    def story(hash_seed):
+        return subprocess.check_output(
+            [sys.executable, "-m", "tests.simulator", "--first", "1", "--count", "3", "--story"],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        )
+
+    first = story("1")
+    assert first.count(b"\n") > 500
+    assert first == story("2")
