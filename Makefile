@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
 
+# Tests start hundreds of processes, and each would otherwise compile what it imports.
+export UV_COMPILE_BYTECODE := 1
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint format protos pins simulate chaos bench image tools
 
 demo: .venv/.base

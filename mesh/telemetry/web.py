@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -9,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import lru_cache
 
 from aiohttp import web
+from aiohttp.http_exceptions import BadHttpMessage
 from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -17,6 +19,11 @@ from mesh.telemetry.metrics import exposition
 
 # Set when the listener begins to close, for handlers that would otherwise wait out its grace.
 CLOSING = web.AppKey("closing", asyncio.Event)
+
+
+# A caller that does not speak HTTP gets a 400. Its traceback in our log would help nobody.
+_QUIET = logging.getLogger(__name__)
+_QUIET.addFilter(lambda line: not (line.exc_info and isinstance(line.exc_info[1], BadHttpMessage)))
 
 
 @lru_cache(maxsize=256)
@@ -62,7 +69,7 @@ async def serve_http(
     app.middlewares.insert(0, _no_other_sites(is_loopback(host)))
     app[CLOSING] = asyncio.Event()
     runner = web.AppRunner(
-        app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_s
+        app, logger=_QUIET, access_log=None, handler_cancellation=True, shutdown_timeout=grace_s
     )
     await runner.setup()
     try:

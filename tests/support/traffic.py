@@ -10,12 +10,12 @@ class Traffic:
     """Calls `call()` from several threads for as long as the block runs.
 
     `answers` counts what it returns, and `failures` holds what it raised. A block that ends
-    normally makes some more calls, and then asserts that none ever failed.
+    normally makes some more calls, and then, if `strict`, asserts that none ever failed.
     """
 
-    def __init__(self, call, callers=2, pause_s=0.005):
+    def __init__(self, call, callers=2, pause_s=0.005, strict=True):
         self.answers, self.failures = Counter(), []
-        self._call, self._pause_s = call, pause_s
+        self._call, self._pause_s, self._strict = call, pause_s, strict
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._threads = [threading.Thread(target=self._run) for _ in range(callers)]
 
@@ -53,7 +53,8 @@ class Traffic:
             self._stop.set()
             for thread in self._threads:
                 thread.join()
-        assert kind or not self.failures, f"{len(self.failures)} failed: {self.failures[0]}"
+        if self._strict and kind is None:
+            assert not self.failures, f"{len(self.failures)} failed: {self.failures[0]}"
 
 
 def answering_pid(server, name, **options):

@@ -1,0 +1,193 @@
+"""Things die, hang and get cut off, under traffic."""
+
+import asyncio
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from mesh.client import MeshError
+from mesh.core.draft import Draft
+from mesh.core.records import Scale
+from mesh.registry.registry import Registry
+from mesh.store import Compare, open_store
+from tests.support import wait_for
+from tests.support.etcd import Etcd
+from tests.support.manifests import scripted_runtime, scripted_service
+from tests.support.mesh import Cluster
+from tests.support.partition import Partition
+from tests.support.traffic import Traffic, answering_pid
+
+
+def two_pods(cluster, script="size=10", **runtime):
+    """The holder first."""
+    server = cluster.server()
+    server.client.apply(scripted_runtime(**runtime), scripted_service("model", script))
+    pods = [cluster.pod(), cluster.pod()]
+    server.ready("model")
+    pods = sorted(
+        (pod.ready() for pod in pods), key=lambda pod: pod.id not in server.holders("model")
+    )
+    return server, *pods
+
+
+@pytest.mark.parametrize("transport", ["relay", "grpcio"])
+@pytest.mark.parametrize("victim", ["agent", "model_server"])
+def test_killing_the_holder_fails_no_request(tmp_path, etcd_url, transport, victim):
+    with Cluster(tmp_path, etcd_url, transport=transport, tune={"lease_s": 10}) as cluster:
+        server, holder, other = two_pods(cluster, "load=3,delay=0.01")
+        with Traffic(answering_pid(server, "model"), callers=4) as traffic:
+            getattr(holder, victim).kill()
+            wait_for(lambda: other.model_server.pid in traffic.answers)
+        assert server.metric("mesh_retries_total") >= 1
+        assert len(cluster.script("load")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["relay", "grpcio"])
+def test_a_frozen_agent_is_routed_around(tmp_path, etcd_url, transport):
+    with Cluster(tmp_path, etcd_url, transport=transport) as cluster:
+        server, holder, other = two_pods(cluster)
+        with Traffic(answering_pid(server, "model")) as traffic:
+            holder.agent.signal(signal.SIGSTOP)
+            wait_for(lambda: other.model_server.pid in traffic.answers)
+            wait_for(lambda: not cluster.keys_naming(holder.id))
+            holder.agent.signal(signal.SIGCONT)
+            wait_for(lambda: cluster.script("unload"))
+
+
+def test_a_runtime_can_forbid_replays(cluster):
+    annotations = {"serving.mesh.dev/replay": "false"}
+    server, holder, other = two_pods(cluster, annotations=annotations)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(server.infer, "model", id="hang")
+        wait_for(lambda: cluster.script("call"))
+        holder.model_server.kill()
+        assert call.exception().code() == grpc.StatusCode.UNAVAILABLE
+    assert len(cluster.script("call")) == 1
+    assert answering_pid(server, "model")() == other.model_server.pid
+
+
+def test_models_of_a_lost_pod_come_back_without_a_request(cluster):
+    server, holder, other = two_pods(cluster)
+    holder.kill()
+    wait_for(lambda: server.holders("model") == [other.id])
+    wait_for(lambda: not cluster.keys_naming(holder.id))
+
+
+def test_a_crash_looping_server_leaves_routing_and_rejoins_when_healthy(cluster):
+    server, sick, other = two_pods(cluster)
+
+    def state():
+        return server.client.get("Pod", sick.id)["status"]["state"]
+
+    with Traffic(answering_pid(server, "model")):
+        for _ in range(3):
+            sick.model_server.kill()
+            wait_for(lambda: state() == "Starting" and sick.agent.probe("/ready")[0] == 503)
+            wait_for(lambda: server.holders("model") == [other.id])
+            sick.model_server.start()
+            wait_for(lambda: state() == "Ready")
+        other.agent.stop()
+    assert server.holders("model") == [sick.id]
+
+
+def test_a_pod_that_loses_its_lease_keeps_serving_and_reloads_nothing(cluster, etcd):
+    server = cluster.server()
+    server.client.apply(scripted_runtime(), scripted_service("model"))
+    with Partition(etcd.endpoint) as link:
+        store = cluster.store.replace(etcd.endpoint, link.address)
+        pod = cluster.pod(store=store, tune={"lease_s": 2})
+        server.ready("model")
+        with Traffic(answering_pid(server, "model", timeout=10)) as traffic:
+            link.cut()
+            wait_for(lambda: not server.client.list("Pod"))
+            traffic.flows(100)
+            link.mend()
+            wait_for(lambda: server.holders("model") == [pod.id])
+    assert (len(cluster.script("load")), cluster.script("unload")) == (1, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("outage", ["stopped", "cut off"])
+def test_twenty_seconds_without_etcd_fail_no_request_and_reload_nothing(tmp_path, outage):
+    with Etcd() as etcd, Partition(etcd.endpoint) as link:
+        with Cluster(tmp_path, f"etcd://{link.address}") as cluster:
+            server, holder, _ = two_pods(cluster, "load=3")
+            begin, end = (etcd.stop, etcd.start) if outage == "stopped" else (link.cut, link.mend)
+            with Traffic(answering_pid(server, "model", timeout=10)) as traffic:
+                begin()
+                over = time.monotonic() + 20
+                while time.monotonic() < over:
+                    with pytest.raises(MeshError) as refused:
+                        server.client.apply(scripted_service("later"))
+                    assert refused.value.code.name == "UNAVAILABLE"
+                    traffic.flows()
+                end()
+                wait_for(lambda: _accepts(server, scripted_service("later")))
+                server.ready("later")
+                wait_for(lambda: server.holders("model") == [holder.id])
+            assert len(cluster.script("load", "model")) == 1
+
+
+def _accepts(server, manifest):
+    try:
+        return server.client.apply(manifest)
+    except MeshError:
+        return False
+
+
+def test_another_server_leads_when_the_leader_dies(cluster):
+    first = cluster.server(tune={"lease_s": 2})
+    wait_for(lambda: first.events("leading"))
+    second = cluster.server()
+    first.client.apply(scripted_runtime(), scripted_service("model"))
+    assert second.status("model")["reason"] == "RuntimeUnhealthy"
+    cluster.pod()
+    second.ready("model")
+    with Traffic(answering_pid(second, "model")):
+        first.kill()
+        second.client.apply(scripted_service("next"))
+        second.ready("next")
+    assert second.events("leading")
+
+
+def test_a_deposed_leader_cannot_write(cluster):
+    deposed = cluster.server(tune={"lease_s": 2})
+    wait_for(lambda: deposed.events("leading"))
+    successor = cluster.server()
+
+    async def write_as_the_old_leader():
+        store = await open_store(cluster.store)
+        registry = Registry(store)
+        async with registry.running():
+            marks = registry.view.marks
+            fence = Compare(marks.key("leader"), "modified", marks.revision("leader"))
+
+            async def write(pods):
+                draft = Draft(registry.view, 0)
+                draft.put(registry.view.scales, "any", Scale(pods))
+                return await registry.commit(draft, [fence])
+
+            assert await write(1)
+            deposed.signal(signal.SIGSTOP)
+            await asyncio.to_thread(wait_for, lambda: successor.events("leading"))
+            assert not await write(2)
+        await store.close()
+
+    asyncio.run(write_as_the_old_leader())
+    deposed.signal(signal.SIGCONT)
+    wait_for(lambda: not any(s.name == "modelmesh_models_managed_total" for s in deposed.samples()))
+
+
+def test_a_mesh_whose_store_is_emptied_carries_on(cluster, etcd):
+    server, holder, other = two_pods(cluster)
+    prefix = f"/{cluster.store.rpartition('/')[2]}/"
+    subprocess.run(["etcdctl", "--endpoints", etcd.endpoint, "del", "--prefix", prefix], check=True)
+    wait_for(lambda: cluster.script("unload"))
+    server.client.apply(scripted_runtime(), scripted_service("model"))
+    server.ready("model")
+    wait_for(lambda: len(server.client.list("Pod")) == 2)
