@@ -1,0 +1,168 @@
+"""Migrations, by a `mesh` that has been given one, and stores that are too new."""
+
+import asyncio
+import io
+import json
+import random
+import signal
+import subprocess
+from urllib.parse import urlsplit
+
+import pytest
+
+from mesh.errors import Code, MeshError
+from mesh.registry import formats
+from mesh.registry.backup import read_backup, write_backup
+from mesh.registry.formats import VERSION
+from mesh.store import Entry, Put, open_store
+from tests.support import altered as next_version
+from tests.support import wait_for
+from tests.support.durability import altered, backup_of, overwrite
+from tests.support.manifests import scripted_runtime, scripted_service
+from tests.support.mesh import ISVC, Cluster, Role, Server, stored
+
+FORMAT = "format/current"
+NEXT = {"NEXT_FORMAT": 1}
+
+
+def encoded(**fields):
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def contents(version, count=300):
+    """A store before the migration, or after."""
+    suffix, prefix = ("", "old") if version == VERSION else ("+", "renamed")
+    return {
+        FORMAT: encoded(version=version),
+        **{f"models/{n}": encoded(type="t", path=f"{n}{suffix}") for n in range(count)},
+        **{f"{prefix}/{n}": str(n).encode() for n in range(count // 4)},
+        "models/5-bad": b"\xff",
+    }
+
+
+def migrated_part(url):
+    return {key: value for key, value in stored(url).items() if key != "marks/leader"}
+
+
+@pytest.mark.parametrize("kills", [1, pytest.param(5, marks=pytest.mark.slow)])
+def test_stored_stays_stored_when_a_migration_is_killed(store_url, tmp_path, kills):
+    seeded, count, cursors = random.Random(kills), 150 * (kills + 1), set()
+    overwrite(store_url, contents(VERSION, count))
+    with altered():
+        for _ in range(kills):
+            env = NEXT | {"KILL_AT": f"{seeded.randint(3, 4)},{seeded.uniform(0, 0.004)}"}
+            with Role(tmp_path, "server", env, store=store_url, http_port=0) as doomed:
+                assert doomed.wait() == -signal.SIGKILL
+            cursors.add(json.loads(stored(store_url)[FORMAT])["migrated_to"])
+        assert len(cursors) == kills
+        with Server(tmp_path, store=store_url, env=NEXT) as server:
+            assert server.client.get("Model", "7")["spec"]["path"] == "7+"
+    assert migrated_part(store_url) == contents(VERSION + 1, count)
+
+
+def test_runners_that_start_together_migrate_each_record_once(store_url, monkeypatch):
+    large = {f"models/large-{n}": encoded(type="t", path="x" * 700_000) for n in range(3)}
+    overwrite(store_url, contents(VERSION))
+    for key, value in large.items():
+        overwrite(store_url, {key: value})
+    monkeypatch.setattr(formats, "MIGRATIONS", (*formats.MIGRATIONS, *[next_version.migration] * 2))
+    monkeypatch.setattr(formats, "VERSION", VERSION + 2)
+
+    async def race():
+        store = await open_store(store_url)
+        await asyncio.gather(*(formats.ensure_format(store) for _ in range(3)))
+        await store.close()
+
+    asyncio.run(race())
+    once = contents(VERSION + 1) | {k: v.replace(b'x"', b'x+"') for k, v in large.items()}
+    twice = {key: value.replace(b"+", b"++") for key, value in once.items()}
+    assert stored(store_url) == twice | {FORMAT: encoded(version=VERSION + 2)}
+
+
+async def test_a_key_that_is_not_text_stops_no_migration_or_backup(etcd, etcd_url, monkeypatch):
+    store = await open_store(etcd_url)
+    await store.txn([], [Put(*item) for item in contents(VERSION, 2).items()])
+    key = f"{urlsplit(etcd_url).path}/models/0".encode() + b"\xff"
+    subprocess.run(["etcdctl", f"--endpoints={etcd.endpoint}", "put", key, "?"], check=True)
+    assert len(read_backup(b"".join([each async for each in write_backup(store)]))) == 3
+
+    monkeypatch.setattr(formats, "MIGRATIONS", (*formats.MIGRATIONS, next_version.migration))
+    monkeypatch.setattr(formats, "VERSION", VERSION + 1)
+    monkeypatch.setattr(formats, "_STEP_ENTRIES", 1)
+    await formats.ensure_format(store)
+    found = {each.key: each.value for each in (await store.page("")).entries}
+    assert found == contents(VERSION + 1, 2) | {"models/0\udcff": b"?"}
+    await store.close()
+
+
+@pytest.mark.slow
+def test_two_servers_that_start_together_migrate_each_record_once(etcd_url, tmp_path):
+    overwrite(etcd_url, contents(VERSION, 5000))
+    with (
+        altered(),
+        Role(tmp_path, "server", NEXT, store=etcd_url, http_port=0) as first,
+        Role(tmp_path, "server", NEXT, store=etcd_url, http_port=0) as second,
+    ):
+        first.serving()
+        second.serving()
+    assert migrated_part(etcd_url) == contents(VERSION + 1, 5000)
+
+
+@pytest.mark.parametrize(
+    "stamp", [b"", b"\xff", encoded(version=0), encoded(version=1, migrated_to="")]
+)
+def test_a_format_that_cannot_be_read_is_not_guessed(stamp):
+    with pytest.raises(MeshError, match="restore a backup into an empty store"):
+        formats.read_format(Entry(FORMAT, stamp, 1, 1))
+
+
+def test_a_newer_store_is_refused_untouched(store_url, tmp_path):
+    values = {FORMAT: encoded(version=VERSION + 1, more=1), "services/a": b"yet to be invented"}
+    overwrite(store_url, values)
+    with Role(tmp_path, "up", store=store_url, http_port=0, data_dir=tmp_path / "data") as role:
+        assert role.wait() == 1
+        assert "upgrade mesh" in role.log
+    assert stored(store_url) == values
+
+
+@pytest.mark.slow
+def test_older_roles_stop_when_a_newer_one_takes_the_store(etcd_url, tmp_path):
+    with Cluster(tmp_path, etcd_url) as cluster:
+        old, pod = cluster.server(), cluster.pod()
+        old.client.apply(scripted_runtime(), scripted_service("a"))
+        old.ready("a")
+        with altered():
+            new = cluster.server(env=NEXT)
+        late = cluster.agent("scripted")
+        for role in old, pod.agent, late:
+            assert role.wait() == 1
+            assert f"the data is in format {VERSION + 1}" in role.log
+        assert [each["spec"]["path"] for each in new.client.list("Model")] == ["size=10+"]
+
+
+def test_an_older_server_cannot_write_once_a_migration_has_begun(etcd_url, tmp_path):
+    with Server(tmp_path, store=etcd_url) as server:
+        wait_for(lambda: server.events("leading"))
+        server.signal(signal.SIGSTOP)
+        stamp = {FORMAT: encoded(version=VERSION + 1, migrated_to="")}
+        overwrite(etcd_url, stamp)
+        server.signal(signal.SIGCONT)
+        with pytest.raises(MeshError):
+            server.client.apply(scripted_service("a"))
+        assert server.wait() == 1
+        assert "upgrade mesh" in server.log
+    assert migrated_part(etcd_url) == stamp
+
+
+def test_an_older_backup_is_migrated_and_a_newer_one_refused(tmp_path):
+    with Server(tmp_path, store=f"sqlite://{tmp_path}/old.db") as old:
+        old.client.apply(scripted_service("a"))
+        with altered(), Server(tmp_path, store=f"sqlite://{tmp_path}/new.db", env=NEXT) as new:
+            new.client.restore(io.BytesIO(backup_of(old.client)))
+            assert [each["spec"]["path"] for each in new.client.list("Model")] == ["size=10+"]
+            newer = backup_of(new.client)
+        old.client.delete(ISVC, "a")
+        with pytest.raises(MeshError, match="upgrade mesh") as refusal:
+            old.client.restore(io.BytesIO(newer))
+        assert refusal.value.code is Code.FAILED_PRECONDITION
+        assert old.client.list("Model") == []
