@@ -132,7 +132,10 @@ def _errors() -> Iterator[None]:
         yield
     except ApiError as error:
         code = _CODES.get(error.status.code or 0, Code.UNAVAILABLE)
-        raise MeshError(code, error.status.message or code.name) from None
+        message = error.status.message or code.name
+        if message.startswith("failed to create typed patch"):  # an unknown field, sent as a 500
+            code = Code.INVALID_ARGUMENT
+        raise MeshError(code, message) from None
     except httpx2.HTTPStatusError as error:
         code = _CODES.get(error.response.status_code, Code.UNAVAILABLE)
         raise MeshError(code, f"Kubernetes answered {error.response.status_code}") from None

@@ -97,7 +97,9 @@ class Config(Section, frozen=True):
 
     @property
     def metrics_tls(self) -> bool:
-        return self.metrics.scheme == "https" and bool(self.tls.secret_name)
+        """The probes share the metrics port, and a kubelet has no certificate to show."""
+        possible = bool(self.tls.secret_name) and self.tls.client_auth != "require"
+        return self.metrics.scheme == "https" and possible
 
 
 def parse_config(*layers: str) -> tuple[Config, list[str]]:
@@ -117,7 +119,9 @@ def parse_config(*layers: str) -> tuple[Config, list[str]]:
     if ignored:
         warnings.append(f"These keys do not apply and are ignored: {', '.join(ignored)}")
     if config.metrics.scheme == "https" and not config.metrics_tls:
-        warnings.append("metrics.scheme is https, which needs tls.secretName; using http")
+        warnings.append(
+            "metrics.scheme https needs tls.secretName, and no clientAuth: require; using http"
+        )
     return config, warnings
 
 

@@ -140,15 +140,14 @@ class Controller:
     async def _report_cluster_runtime(self, name: str) -> None:
         kind = "ClusterServingRuntime"
         declared = self._cluster.declared("", (kind, name))
-        if declared and declared.source["spec"].get("multiModel"):
+        if declared:
             problem = declared.problem
             verdict = status.invalid(kind, None, problem) if problem else status.accepted()
-            generation = {"observedGeneration": declared.source["metadata"]["generation"]}
-            await self._writer.set_status(declared.source, verdict | generation)
+            await self._writer.set_status(declared.source, declared.observed(verdict))
 
     async def _reconcile_namespace(self, namespace: str) -> None:
         if self._cluster.is_served(namespace, self._config):
-            if namespace not in self._meshes or self._meshes[namespace].task.cancelling():
+            if namespace not in self._meshes:
                 self._meshes[namespace] = self._start(namespace)
             await self._meshes[namespace].launcher.reconcile(self._site(namespace))
         else:
@@ -166,11 +165,12 @@ class Controller:
         return _Mesh(sync, launcher, self._tasks.create_task(sync.run()))
 
     async def _retire(self, namespace: str) -> None:
-        if mesh := self._meshes.get(namespace):
+        if mesh := self._meshes.pop(namespace, None):
             mesh.task.cancel()
-            await mesh.sync.withdraw()
-            del self._meshes[namespace]
+            await asyncio.wait([mesh.task])
         ours = self._cluster.workloads(namespace)
+        if ours and not self._cluster.is_shared(namespace, self._config):
+            await self._withdraw_statuses(namespace)
         # The home namespace's store Secret is the original of every other.
         for name in (CREDENTIALS, *(() if namespace == self._options.home else (STORE_SECRET,))):
             secret = self._cluster.get("Secret", namespace, name)
@@ -180,3 +180,10 @@ class Controller:
             await self._writer.remove(place_of(each))
         if not self._cluster.get("Namespace", "", namespace):
             self._namespaces.discard(namespace)
+
+    async def _withdraw_statuses(self, namespace: str) -> None:
+        message = f"Namespace {namespace} is not labelled {self._config.namespace_label}=true"
+        for (kind, _), declared in list(self._cluster.all_declared(namespace, *KINDS)):
+            if kind != "ClusterServingRuntime":
+                verdict = declared.observed(status.pending(kind, "NotServed", message))
+                await self._writer.set_status(declared.source, verdict)

@@ -32,6 +32,10 @@ class Declared(Struct, frozen=True):
     problem: str = ""
     claim: str = ""  # the PersistentVolumeClaim that a service reads from
 
+    def observed(self, status: Manifest) -> Manifest:
+        """`status`, as being about this generation."""
+        return status | {"observedGeneration": self.source["metadata"]["generation"]}
+
 
 def declare(source: Manifest) -> Declared | None:
     """None for an object that is KServe's, or on its way out."""
@@ -41,6 +45,10 @@ def declare(source: Manifest) -> Declared | None:
         return None
     if kind == "InferenceService" and annotations.get(DEPLOYMENT_MODE) != "ModelMesh":
         return None
+    # A single-model ServingRuntime is KServe's too, but it hides a cluster runtime of its name.
+    single_model = kind in RUNTIME_KINDS and not source.get("spec", {}).get("multiModel")
+    if single_model and kind == "ClusterServingRuntime":
+        return None
     stamp = {SOURCE: f"{metadata['uid']}/{metadata['generation']}"}
     stamped = source | {"metadata": metadata | {"annotations": annotations | stamp}}
     try:
@@ -48,9 +56,7 @@ def declare(source: Manifest) -> Declared | None:
         if isinstance(spec, RuntimeSpec) and spec.enabled:
             check_runtime(source, spec)
     except resources.Invalid as error:
-        if kind in RUNTIME_KINDS and not source.get("spec", {}).get("multiModel"):
-            return None
-        return Declared(source, problem=error.message)
+        return None if single_model else Declared(source, problem=error.message)
     return Declared(source, resources.normalise(stamped), spec, claim=_claim(spec))
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+import grpc
 import structlog
 from msgspec import Struct
 
@@ -97,6 +98,17 @@ class Link:
             log.warning("cannot reach the registry", address=address, error=error.message)
             self.problem = problem
             self._reset()
+
+
+@contextmanager
+def closing_as_error() -> Iterator[None]:
+    """When the link closes a client, gRPC cancels its calls, which would end the calling task."""
+    try:
+        yield
+    except (asyncio.CancelledError, grpc.aio.UsageError):
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise MeshError(Code.UNAVAILABLE, "the connection to the mesh was closed") from None
 
 
 @contextmanager

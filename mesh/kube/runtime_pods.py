@@ -211,12 +211,12 @@ def _model_server(
     if not container.get("image"):
         container = {"imagePullPolicy": "IfNotPresent", **container, "image": site.image}
         limit = str(site.config.grpc_max_message_size_bytes)
-        if all(each["name"] != "MESH_MAX_MESSAGE_BYTES" for each in env):
-            env.append({"name": "MESH_MAX_MESSAGE_BYTES", "value": limit})
+        env.insert(0, {"name": "MESH_MAX_MESSAGE_BYTES", "value": limit})
     return {
         **defaults,
         **container,
-        "env": env,
+        # The last of a name wins, as in a kubelet, but an apply refuses repeats.
+        "env": list({each["name"]: each for each in env}.values()),
         "volumeMounts": _mounts(container.get("volumeMounts", ()), mounts),
         # Holds back this container's SIGTERM until the agent has drained.
         "lifecycle": {"preStop": shared.status_request(site, "/prestop")},

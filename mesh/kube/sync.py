@@ -20,8 +20,8 @@ from mesh.kube.api import tolerate
 from mesh.kube.cluster import Cluster
 from mesh.kube.config import Config
 from mesh.kube.declared import KINDS, MANAGER, RUNTIME_KINDS, SERVICE_KINDS, Declared, Key
-from mesh.kube.link import Link
-from mesh.kube.writer import Writer
+from mesh.kube.link import Link, closing_as_error
+from mesh.kube.writer import WRITES, Writer
 from mesh.registry.queue import WorkQueue
 from mesh.resources.specs import Manifest, ServiceSpec
 
@@ -81,18 +81,6 @@ class Sync:
             for key, declared in self._cluster.all_declared(self._namespace, *SERVICE_KINDS)
         )
 
-    async def withdraw(self) -> None:
-        """Says in each status that the namespace is no longer served."""
-        if self.link.target is None or self._cluster.is_shared(self._namespace, self._config()):
-            return
-        message = (
-            f"Namespace {self._namespace} is not labelled {self._config().namespace_label}=true"
-        )
-        for (kind, _), declared in list(self._cluster.all_declared(self._namespace, *KINDS)):
-            if kind != "ClusterServingRuntime":
-                status = statuses.pending(kind, "NotServed", message)
-                await self._writer.set_status(declared.source, _observed(status, declared))
-
     def _registry_changed(self, key: Key) -> None:
         self.touch(key)
         if key not in self.link.objects or key[0] == "Experiment":
@@ -100,13 +88,15 @@ class Sync:
                 self.touch(refused)
 
     async def _reconcile(self, key: Key) -> None:
+        client = self.link.client
         try:
-            if client := self.link.client:
-                await self._push_runtimes(client, key)
-                if key[0] not in RUNTIME_KINDS:
-                    await self._push(client, key)
+            if client:
+                with closing_as_error():
+                    await self._push_runtimes(client, key)
+                    if key[0] not in RUNTIME_KINDS:
+                        await self._push(client, key)
         except MeshError as error:
-            await self._report(key, failure=error.message)
+            await self._report(key, failure=error.message if client is self.link.client else "")
             raise
         await self._report(key)
 
@@ -131,6 +121,7 @@ class Sync:
         if not declared or not declared.manifest or objects.reflects(stored, declared):
             self._refused.pop(key, None)
             return
+        WRITES.inc(("Registry",))
         try:
             (result,) = await client.apply(declared.manifest, manager=MANAGER)
         except MeshError as error:
@@ -150,6 +141,7 @@ class Sync:
             # Our copy may not yet show that we have replaced the leftover with its namesake.
             if declared and not _is_leftover(await client.get(*key), declared):
                 return
+            WRITES.inc(("Registry",))
             if await client.delete(*key, manager=MANAGER):
                 log.info("deleted", kind=key[0], namespace=self._namespace, name=key[1])
 
@@ -187,14 +179,14 @@ class Sync:
             stored = None
         refused, refusal = self._refused.get(key, (None, ""))
         if cause := declared.problem or (refusal if refused == declared.manifest else ""):
-            return _observed(statuses.invalid(kind, stored and stored["status"], cause), declared)
+            return declared.observed(statuses.invalid(kind, stored and stored["status"], cause))
         if stored and (failure or objects.reflects(stored, declared)):
             status: Manifest = stored["status"]
             if kind == "ServingRuntime" and name in self.launch_problems:
                 status = status | statuses.pending(kind, "CannotDeploy", self.launch_problems[name])
             return status | {"observedGeneration": objects.generation_of(stored)}
         if failure:
-            return _observed(statuses.pending(kind, "NotApplied", failure), declared)
+            return declared.observed(statuses.pending(kind, "NotApplied", failure))
         return None
 
     def _status_in_outage(self, key: Key, declared: Declared) -> Manifest | None:
@@ -207,8 +199,8 @@ class Sync:
             return None
         status = statuses.unknown(key[0], last, self.link.problem)
         if declared.problem:
-            return _observed(statuses.invalid(key[0], status, declared.problem), declared)
-        return _observed({}, declared) | status
+            return declared.observed(statuses.invalid(key[0], status, declared.problem))
+        return declared.observed({}) | status
 
     async def _confirmed(self, key: Key, declared: Declared, status: Manifest) -> Manifest:
         """The registry says that no runtime fits. Kubernetes may have one that is on its way."""
@@ -232,7 +224,3 @@ def _is_leftover(stored: Manifest, declared: Declared | None) -> bool:
     return objects.is_managed(stored) and not (
         declared and objects.is_from(stored, declared.source)
     )
-
-
-def _observed(status: Manifest, declared: Declared) -> Manifest:
-    return status | {"observedGeneration": declared.source["metadata"]["generation"]}

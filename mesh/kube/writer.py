@@ -18,7 +18,9 @@ from mesh.telemetry.metrics import Counter
 
 log = structlog.get_logger()
 
-WRITES = Counter("mesh_controller_writes_total", "Writes sent to Kubernetes", ("kind",))
+WRITES = Counter(
+    "mesh_controller_writes_total", "Writes, by Kubernetes kind or Registry", ("kind",)
+)
 
 Place = tuple[str, str, str]  # kind, namespace and name
 

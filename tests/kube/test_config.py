@@ -36,6 +36,13 @@ def test_keys_that_do_not_apply_are_named():
     assert "needs tls.secretName" in warnings[1]
 
 
+@pytest.mark.parametrize(("client_auth", "secure"), [("optional", True), ("require", False)])
+def test_probes_are_never_asked_for_a_certificate(client_auth, secure):
+    tls = f"tls: {{secretName: t, clientAuth: {client_auth}}}"
+    config, warnings = parse_config(tls, "metrics: {scheme: https}")
+    assert (config.metrics_tls, not warnings) == (secure, secure)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -215,6 +215,9 @@ def test_a_malformed_edit_says_why_while_the_last_good_version_serves(served, ho
 def test_a_deployment_that_kubernetes_refuses_shows_in_the_runtimes_status(home):
     home.apply(scripted_runtime("refused", ["refused"], nodeSelector={"not a label": "x"}))
     assert "not a label" in home.wait_reason("refused", "CannotDeploy", "servingruntime")["message"]
+    misspelt = [{"name": "server", "image": "x", "imagePulPolicy": "Always"}]
+    home.apply(manifests.runtime("refused", ["refused"], containers=misspelt))
+    wait_for(lambda: "imagePulPolicy" in home.ready("refused", "servingruntime").get("message", ""))
     home.apply(scripted_runtime("refused", ["refused"]))
     home.wait_reason("refused", "ScaledToZero", "servingruntime")
 
@@ -286,9 +289,13 @@ def test_a_delete_that_the_watch_missed_is_found_by_listing_again(served, home):
     home.cluster.stop_apiserver()
     delete_keys(home.cluster.etcd, f"/registry/serving.kserve.io/inferenceservices/{HOME}/missed")
     home.cluster.start_apiserver()
-    if served.controller.process.poll() is not None:  # a slow restart outlasts the Lease
-        served.controller.start()
-    wait_for(lambda: "missed" not in served.names())
+
+    def caught_up():
+        if served.controller.process.poll() is not None:  # a slow restart outlasts the Lease
+            served.controller.start()
+        return "missed" not in served.names()
+
+    wait_for(caught_up)
 
 
 @pytest.mark.parametrize("how", ["deleted", "replaced"])

@@ -45,7 +45,7 @@ def node(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def home(node):
-    namespace = node.cluster.namespace(HOME, **RESTRICTED)
+    namespace = node.cluster.namespace(HOME)
     declare_iris(node, namespace, seed=0)
     return namespace
 
@@ -152,7 +152,10 @@ def test_a_rolling_update_of_the_runtime_and_the_server_fails_no_request(node, h
     assert answers.total() > 50
 
     model_server, agent = old_runtime.containers
-    assert model_server.signalled_at >= agent.signalled_at
+    token = home.secret("mesh-credentials")["admin-token"]
+    with Client(f"{server(node, home)}:8033", token=token) as admin:
+        (copy,) = admin.describe("InferenceService", "iris").copies
+    assert agent.signalled_at < copy.since < model_server.signalled_at
     assert [each.exit_code for each in (model_server, agent, *old_server.containers)] == [0, 0, 0]
     (new_runtime,) = running(node, home, "runtime")
     assert new_runtime.spec["containers"][0]["args"] == ["--capacity=500Mi"]
@@ -188,7 +191,7 @@ def test_mutual_tls_is_one_setting(node, home, tmp_path):
     home.wait_ready("isvc/iris")
     before = running(node, home, "server") + running(node, home, "runtime")
     tls = {"secretName": "mesh-tls", "clientAuth": "require"}
-    home.configure(tls=tls, metrics={"scheme": "https"})
+    home.configure(tls=tls)
     assert all(pod.gone.wait(150) for pod in before)
 
     home.wait_ready("isvc/iris")

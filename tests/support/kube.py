@@ -135,10 +135,10 @@ class Cluster:
 
     def namespace(self, name, **labels):
         """Creates it if need be."""
-        namespace = Namespace(self, name)
-        metadata = {"name": name, "labels": labels}
-        namespace.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
-        return namespace
+        self.http.post("/api/v1/namespaces", json={"metadata": {"name": name}})
+        if labels:
+            self.kubectl("label", "namespace", name, *map("=".join, labels.items()))
+        return Namespace(self, name)
 
 
 class Namespace:

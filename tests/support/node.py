@@ -314,7 +314,7 @@ class Container:
     def stop(self, deadline):
         if hook := self.spec.get("lifecycle", {}).get("preStop"):
             self.get(hook["httpGet"], deadline - time.monotonic())
-        self.signalled_at = time.monotonic()
+        self.signalled_at = time.time()
         self.docker.stop(timeout=max(2, round(deadline - time.monotonic())))
         self.exit_code = self.docker.wait()["StatusCode"]
         self._last_log = self.log()
