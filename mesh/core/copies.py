@@ -129,8 +129,12 @@ class _Plan:
 
     def _sleep(self) -> None:
         view = self.draft.view
-        for runtime in view.runtimes_for(self.model.type):
+        for runtime in (runtimes := view.runtimes_for(self.model.type)):
             self.draft.assume(view.scales, runtime)
+        # Its traffic is on a runtime that has just lost it to a sleeping one, which must wake.
+        hosts = {view.pods.rows[pod_id].value.runtime for pod_id in view.loaded_on(self.id)}
+        if hosts.difference(runtimes) and self.traffic.in_use(self.id, self.draft.now):
+            self._set(replace(self.model, demand=Urgency.URGENT))
         for pod_id, copy in view.copies_of.of(self.id).items():
             if copy.state is not CopyState.FAILED and not self.model.demand:
                 self._release(pod_id, "Released", "the runtime is idle")

@@ -50,9 +50,9 @@ class Planner:
                 yield "all", ""
             case _ if table is view.scales:
                 yield from (("runtime", id), ("capacity", ""))
-                if any(scale and scale.asleep for scale in (old, new)):
-                    # Not only its own pods: nothing says which runtime a lost one had.
-                    yield from (("pod", pod_id) for pod_id in view.copies_on)
+                # Nothing says which runtime a lost pod had.
+                lost = [pod_id for pod_id in view.copies_on if pod_id not in view.pods.rows]
+                yield from (("pod", pod_id) for pod_id in [*view.pods_of.of(id), *lost])
             case _ if table in (view.runtimes, view.cluster_runtimes):
                 yield "runtime", id
 
