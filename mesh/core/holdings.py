@@ -140,6 +140,11 @@ class Holdings:
             self.cache.slots.get(model_id),
             self._endings.get(model_id),
         )
+        unseen = old and old.state is CopyState.ASSIGNED and old.incarnation == self.incarnation
+        if unseen and ending and ending.slot.ending is Ending.EVICTED and not ending.setback:
+            # The scheduler never saw it loaded, and may assign it again at once, for ever.
+            retry_at = draft.now + self.tuning.retry_s
+            ending.setback = self._setback(ending.slot, CopyState.DECLINED, draft.now, retry_at)
         if slot:
             self._endings.pop(model_id, None)
             new = self._describe(slot, old)
@@ -191,9 +196,11 @@ class Holdings:
         else:
             self.pressure |= slot.ending is Ending.EVICTED and now - slot.used_at < tuning.recent_s
             return
-        ending.setback = Copy(
-            state, self.incarnation, slot.generation, now, 0, slot.urgent, False, why, retry_at
-        )
+        ending.setback = self._setback(slot, state, now, retry_at)
+
+    def _setback(self, slot: Slot, state: CopyState, now: float, retry_at: float) -> Copy:
+        copy = Copy(state, self.incarnation, slot.generation, now, urgent=slot.urgent)
+        return replace(copy, message=slot.why[:_MAX_MESSAGE_CHARS], retry_at=retry_at)
 
     def _trouble(self, slot: Slot) -> _Trouble:
         return self._troubles.setdefault((slot.model_id, slot.generation), _Trouble())
