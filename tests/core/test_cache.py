@@ -182,7 +182,10 @@ def test_memory_that_the_server_would_not_free_is_not_used_again(pod):
     assert pod.cache.capacity_bytes == 40
 
 
-@given(st.lists(st.tuples(st.integers(1, 110), st.booleans()), max_size=20), st.randoms())
+@given(
+    st.lists(st.tuples(st.integers(1, 110), st.booleans()), max_size=20),
+    st.randoms(use_true_random=True),
+)
 def test_in_any_order_every_load_ends_and_memory_is_never_exceeded(asks, random):
     pod, slots, sizes = Pod(), [], {}
     cache = pod.cache

@@ -8,7 +8,7 @@ from mesh.core.status import Reason, State, Transition, canary_share, transition
 from mesh.resources.specs import PINNED
 from tests.simulator.agent import GRACE_S
 from tests.simulator.world import Artifact
-from tests.support.manifests import service
+from tests.support.manifests import runtime, service
 from tests.support.simulated import Cluster, smooth
 
 MINUTE = 60
@@ -196,3 +196,14 @@ def test_an_edit_keeps_the_old_revision_while_its_pod_has_no_lease():
     cluster.run(1)
     cluster.serve("s", load_s=3, wait_s=1)
     assert smooth(cluster.call("s", 20, every_s=1))
+
+
+def test_two_lost_models_that_do_not_fit_together_do_not_evict_each_other_for_ever():
+    cluster = Cluster()
+    for name in "ab":
+        cluster.serve(name, 60)
+    cluster.apply(runtime("main", replicas=1))
+    for agent in list(cluster.agents.values()):
+        agent.crash()
+    cluster.run(MINUTE)
+    assert {cluster.status(name).state for name in "ab"} == {State.LOADED, State.STANDBY}

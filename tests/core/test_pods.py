@@ -2,6 +2,7 @@
 
 from mesh.core.status import State
 from mesh.resources.specs import IDLE_SECONDS, MAX_PODS, PINNED
+from tests.support.manifests import runtime
 from tests.support.simulated import Cluster, smooth
 
 
@@ -41,6 +42,22 @@ def test_a_pinned_model_keeps_its_runtime_awake():
     cluster = Cluster(annotations={IDLE_SECONDS: "10"})
     cluster.serve("s", annotations={PINNED: "true"}, wait_s=600)
     assert cluster.holders("s")
+
+
+def test_a_model_in_use_wakes_the_runtime_that_it_must_move_to():
+    def other(priority):
+        formats = [{"name": "sklearn", "priority": priority, "autoSelect": bool(priority)}]
+        return runtime("other", formats, annotations={IDLE_SECONDS: "10"})
+
+    cluster = Cluster(pods=1)
+    cluster.apply(other(priority=0))
+    cluster.serve("idle", runtime="other")
+    cluster.serve("s")
+    assert cluster.truth.scales.get("other").asleep
+    cluster.call("s", 5, every_s=1)
+    cluster.apply(other(priority=1))
+    assert smooth(cluster.call("s", 20, every_s=1))
+    assert [agent.runtime for agent in cluster.holders("s")] == ["other"]
 
 
 def churn(cluster, names):

@@ -70,7 +70,9 @@ class Scenario:
             world.lost_answers = random.choice((0, 0, 0.05))
             faults = (self.crash_pod, self.crash_model_server, self.lose_lease, self.depose_leader)
             faults += (self.crash_server, self.delay_watch, self.cut_off, self.outage)
-            optional |= dict.fromkeys((*faults, self.delete_runtime, self.damage), 1)
+            optional |= dict.fromkeys(
+                (*faults, self.delete_runtime, self.damage, self.delete_during_miss), 1
+            )
         moves |= {move: weight for move, weight in optional.items() if random.random() < 0.6}
 
         opening = [partial(self.edit_runtime, RUNTIMES[0]), *[self.edit_service] * 3]
@@ -142,6 +144,19 @@ class Scenario:
 
     def delete_service(self):
         self.world.delete("InferenceService", self.random.choice(SERVICES))
+
+    def delete_during_miss(self):
+        """So that an agent's first report of a copy races with the delete."""
+        world = self.world
+        active = {name: world.truth.vmodels.get(name).active for name in world.truth.services.rows}
+        cold = [each for each in active.items() if each[1] not in world.truth.copies_of]
+        for name, id in self._some(cold):
+            world.gateway.infer(name)
+            for _ in range(50):
+                world.run(0.01)
+                if any(id in agent.holdings.cache.slots for agent in world.agents.values()):
+                    break
+            world.delete("InferenceService", name)
 
     def edit_runtime(self, name=None):
         random = self.random
