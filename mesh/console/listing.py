@@ -71,7 +71,8 @@ def _service_status(view: View, name: str) -> ModelStatus:
         return ModelStatus(State.FAILED, problem=Problem(Reason.BAD_RECORD, cause))
     active = model_status(view, vmodel.active)
     if vmodel.target != vmodel.active and (problem := model_status(view, vmodel.target).problem):
-        return ModelStatus(active.state, active.ready, problem)
+        message = f"Its next revision: {problem.message}"
+        return ModelStatus(active.state, active.ready, Problem(problem.reason, message))
     return active
 
 

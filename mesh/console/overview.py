@@ -27,6 +27,7 @@ async def overview(view: View, history: History) -> Object:
     drawn = [await _pod(view, id, pods[id]) for id in sorted(chosen)]
     moving = await _in_rollout(view)
     experiments = heapq.nsmallest(_MAX_CARDS, view.experiment_specs)
+    damaged = {*view.vmodels.bad, *(n for n in view.services.bad if n not in view.vmodels)}
     bad = (
         {"key": table.key(id), "error": row.error}
         for table in view.tables.values()
@@ -34,7 +35,7 @@ async def overview(view: View, history: History) -> Object:
     )
     return {
         "totals": {
-            "services": len(view.vmodels.rows) + len(view.vmodels.bad),
+            "services": len(view.vmodels.rows) + len(damaged),
             "models": len(view.models.rows) + len(view.models.bad),
             "pods": len(pods),
             "readyPods": len(ready),

@@ -190,7 +190,7 @@ async def test_it_reconnects_and_shows_bad_records_and_an_unfinished_restore(pag
         await store.txn([], [Put("services/torn", b"{"), Put(f"marks/{backup.RESTORING}", b"{}")])
         await store.close()
         mesh.start()
-        await expect(page.locator("#notices")).to_contain_text(backup.UNFINISHED)
+        await expect(page.locator("#notices")).to_contain_text("run mesh restore again")
         await expect(page.locator("#notices")).to_contain_text("services/torn")
         await expect(page.locator("#rows")).to_contain_text("BadRecord")
         await expect(page.locator("#link")).to_have_text("Live")

@@ -84,6 +84,7 @@ async def test_trouble_includes_a_blocked_rollout_and_bad_records():
     assert keys == {"vmodels/s-000002", "services/torn", "runtimes/torn"}
     assert [each["transition"] for each in shown["rollouts"]] == ["BlockedByFailedLoad"]
     assert shown["runtimes"][0]["reason"] == "BadRecord"
+    assert shown["totals"]["services"] == (await listing(view, Query()))["matches"] == 31
     assert shown["restore"] == backup.UNFINISHED
 
 

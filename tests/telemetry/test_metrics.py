@@ -13,7 +13,7 @@ import yaml
 from mesh.proto import management_pb2
 from mesh.telemetry.metrics import MAX_SERIES
 from tests.support import ROOT, free_port, wait_for
-from tests.support.etcd import Etcd
+from tests.support.etcd import Etcd, EtcdProcess
 from tests.support.manifests import experiment, scripted_runtime, scripted_service
 from tests.support.mesh import Cluster, Process, Up, http, request
 
@@ -178,3 +178,17 @@ def test_names_beyond_the_cap_share_one_series(tmp_path):
         found = [each for each in mesh.samples() if each.name == "mesh_model_requests_total"]
     counts = {each.labels["model"]: each.value for each in found}
     assert counts == dict.fromkeys(names[:MAX_SERIES], 1) | {"_other": 20}
+
+
+@pytest.mark.slow
+def test_a_server_that_has_lost_the_store_looks_as_the_no_leader_alert_expects(tmp_path):
+    with EtcdProcess() as etcd, Cluster(tmp_path, etcd.url()) as cluster:
+        server = cluster.server()
+
+        def exported():
+            return {each.name for each in server.samples()}
+
+        wait_for(lambda: "mesh_scheduler_backlog" in exported())
+        etcd.kill()
+        wait_for(lambda: "mesh_scheduler_backlog" not in exported())
+        assert "mesh_bad_records" in exported()

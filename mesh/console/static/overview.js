@@ -38,8 +38,9 @@ const more = (shown, all, noun) =>
   all > shown.length && el("p.quiet.more", `and ${plural(all - shown.length, `more ${noun}`)}`);
 
 function drawNotices([restore, records, count]) {
+  const words = restore.split("`").map((part, index) => (index % 2 ? el("code", part) : part));
   return [
-    restore && el("div.notice", el("h2", "Unfinished restore"), el("p", restore)),
+    restore && el("div.notice", el("h2", "Unfinished restore"), el("p", words)),
     count &&
       el(
         "div.notice",
@@ -72,7 +73,7 @@ function runtimeFacts({ ready, reason, readyPods, wantedPods, formats }) {
   const count = `${readyPods} of ${plural(Math.max(wantedPods ?? 0, readyPods), "pod")} ready`;
   return [
     resting ? state("idle", reason) : ready ? state("good", count) : state("bad", reason),
-    el("span.quiet.formats", formats.join(", ")),
+    el("span.quiet", formats.join(", ")),
   ];
 }
 
@@ -161,10 +162,11 @@ function drawEvents(events) {
     const date = new Date(time * 1000);
     const when = el("time.quiet", date.toLocaleTimeString("en-GB"));
     when.title = date.toString();
+    const where = reason === "Moved" ? ` from ${pod}` : ` on ${pod}`;
     return el(
       "li",
       el("div.row", state(EVENT_TONES[reason] ?? "idle", reason), when),
-      el("p", model || pod, model && pod && el("span.quiet", ` on ${pod}`)),
+      el("p", model || pod, model && pod && el("span.quiet", where)),
       message && el("p.quiet", message),
     );
   });
