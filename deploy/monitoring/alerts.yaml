@@ -12,6 +12,15 @@ groups:
           summary: "{{ $value | humanizePercentage }} of inference calls are failing."
           description: The dashboard shows which names fail. Run `mesh describe` on one.
 
+      - alert: MeshStoreUnreachable
+        # The leader and every agent renew a lease each second, so an outage shows without traffic.
+        expr: sum by (namespace) (rate(mesh_store_retries_total[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The store cannot be reached.
+          description: Loaded models still answer, but nothing can be loaded or changed. Check etcd.
+
       - alert: MeshHasNoLeader
         # Every server exports the first, and only the leader the second.
         expr: |
@@ -20,7 +29,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No server is scheduling.
-          description: Loaded models still answer, but nothing is moved or replaced. Check etcd.
+          description: Loaded models still answer, but nothing is moved or replaced. See the servers' logs.
 
       - alert: MeshRuntimeWithoutPods
         expr: max by (namespace) (mesh_runtimes_without_pods) > 0

@@ -18,13 +18,14 @@ from mesh.registry.formats import VERSION, ensure_format
 from mesh.registry.mirror import Mirror
 from mesh.registry.tasks import background
 from mesh.store import Compare, Op, Outcome, Store, Unavailable
-from mesh.telemetry.metrics import Gauge, Histogram
+from mesh.telemetry.metrics import Counter, Gauge, Histogram
 
 T = TypeVar("T")
 
 _CONFLICT_BUDGET_S = 10
 
 WATCH_LAG = Histogram("mesh_watch_lag_milliseconds", "From a commit until the mirror shows it.")
+STORE_RETRIES = Counter("mesh_store_retries_total", "Calls repeated while the store was away.")
 BAD_RECORDS = Gauge("mesh_bad_records", "Stored records that cannot be used.")
 
 log = structlog.get_logger()
@@ -37,6 +38,7 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
         try:
             return await call()
         except Unavailable as error:
+            STORE_RETRIES.inc()
             if not complained:
                 log.warning("waiting for the store", cause=error.message)
             complained = True

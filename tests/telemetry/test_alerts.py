@@ -27,6 +27,7 @@ HEALTHY = {
     "modelmesh_models_with_failure_total": (0, 0),
     "modelmesh_unloadmodel_failure": (1, 0),
     "mesh_model_server_deaths_total": (7, 0),
+    "mesh_store_retries_total": (40, 0),
     "mesh_bad_records": (0, 0),
     "mesh_parked_requests": (0, 0),
     "mesh_restore_unfinished": (0, 0),
@@ -35,6 +36,7 @@ HEALTHY = {
 }
 TROUBLES = {
     "MeshRequestsFailing": {CALLS + '{code="UNAVAILABLE"}': (0, 200)},
+    "MeshStoreUnreachable": {"mesh_store_retries_total": (0, 300)},
     "MeshHasNoLeader": {"mesh_scheduler_backlog": None},
     "MeshRuntimeWithoutPods": {"mesh_runtimes_without_pods": (1, 0)},
     "MeshRequestsParked": {"mesh_parked_requests": (4, 0)},

@@ -181,14 +181,10 @@ def test_names_beyond_the_cap_share_one_series(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_server_that_has_lost_the_store_looks_as_the_no_leader_alert_expects(tmp_path):
+def test_an_outage_of_the_store_shows_without_any_traffic(tmp_path):
     with EtcdProcess() as etcd, Cluster(tmp_path, etcd.url()) as cluster:
         server = cluster.server()
-
-        def exported():
-            return {each.name for each in server.samples()}
-
-        wait_for(lambda: "mesh_scheduler_backlog" in exported())
+        wait_for(lambda: server.events("leading"))
+        before = server.metric("mesh_store_retries_total")
         etcd.kill()
-        wait_for(lambda: "mesh_scheduler_backlog" not in exported())
-        assert "mesh_bad_records" in exported()
+        wait_for(lambda: server.metric("mesh_store_retries_total") > before + 1)
