@@ -6,16 +6,20 @@ UV := $(BIN)/uv
 export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint format protos pins simulate chaos bench image tools
+.PHONY: demo test test-slow system lint format protos pins simulate chaos bench image tools
 
 demo: .venv/.base
 	$(BIN)/mesh demo
 
-test: lint
+test: lint system
 	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
 
 test-slow: .venv/.dev tools
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+system:
+	@which etcd etcdctl nghttp >/dev/null || \
+	  scripts/install-system-packages etcd-server etcd-client nghttp2-client
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

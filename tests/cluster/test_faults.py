@@ -114,23 +114,26 @@ def test_a_pod_that_loses_its_lease_keeps_serving_and_reloads_nothing(cluster, e
 @pytest.mark.slow
 @pytest.mark.parametrize("outage", ["stopped", "cut off"])
 def test_twenty_seconds_without_etcd_fail_no_request_and_reload_nothing(tmp_path, outage):
-    with Etcd() as etcd, Partition(etcd.endpoint) as link:
-        with Cluster(tmp_path, f"etcd://{link.address}") as cluster:
-            server, holder, _ = two_pods(cluster, "load=3")
-            begin, end = (etcd.stop, etcd.start) if outage == "stopped" else (link.cut, link.mend)
-            with Traffic(answering_pid(server, "model", timeout=10)) as traffic:
-                begin()
-                over = time.monotonic() + 20
-                while time.monotonic() < over:
-                    with pytest.raises(MeshError) as refused:
-                        server.client.apply(scripted_service("later"))
-                    assert refused.value.code.name == "UNAVAILABLE"
-                    traffic.flows()
-                end()
-                wait_for(lambda: _accepts(server, scripted_service("later")))
-                server.ready("later")
-                wait_for(lambda: server.holders("model") == [holder.id])
-            assert len(cluster.script("load", "model")) == 1
+    with (
+        Etcd() as etcd,
+        Partition(etcd.endpoint) as link,
+        Cluster(tmp_path, f"etcd://{link.address}") as cluster,
+    ):
+        server, holder, _ = two_pods(cluster, "load=3")
+        begin, end = (etcd.stop, etcd.start) if outage == "stopped" else (link.cut, link.mend)
+        with Traffic(answering_pid(server, "model", timeout=10)) as traffic:
+            begin()
+            over = time.monotonic() + 20
+            while time.monotonic() < over:
+                with pytest.raises(MeshError) as refused:
+                    server.client.apply(scripted_service("later"))
+                assert refused.value.code.name == "UNAVAILABLE"
+                traffic.flows()
+            end()
+            wait_for(lambda: _accepts(server, scripted_service("later")))
+            server.ready("later")
+            wait_for(lambda: server.holders("model") == [holder.id])
+        assert len(cluster.script("load", "model")) == 1
 
 
 def _accepts(server, manifest):
@@ -184,7 +187,7 @@ def test_a_deposed_leader_cannot_write(cluster):
 
 
 def test_a_mesh_whose_store_is_emptied_carries_on(cluster, etcd):
-    server, holder, other = two_pods(cluster)
+    server, *_ = two_pods(cluster)
     prefix = f"/{cluster.store.rpartition('/')[2]}/"
     subprocess.run(["etcdctl", "--endpoints", etcd.endpoint, "del", "--prefix", prefix], check=True)
     wait_for(lambda: cluster.script("unload"))
