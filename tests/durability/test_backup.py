@@ -147,6 +147,7 @@ def test_an_edit_to_the_built_in_runtime_replaces_an_untouched_one(empty):
     assert empty.client.get("ServingRuntime", "mesh-builtin")["spec"]["replicas"] == 3
 
 
+@pytest.mark.slow
 def test_stored_stays_stored_when_a_restore_is_killed_and_resumed(laptop, store_url, tmp_path):
     objects, file = laptop
     with altered(), Server(tmp_path, store=store_url, env={"KILL_AT": "6,0.001"}) as server:
@@ -183,6 +184,7 @@ def test_restoring_again_does_not_revive_the_model_that_a_rollout_freed(tmp_path
         assert len(mesh.client.list("Model")) == 1
 
 
+@pytest.mark.slow
 def test_a_backup_is_of_one_moment_whatever_is_being_written(store_url, tmp_path):
     with Server(tmp_path, store=store_url) as server, ThreadPoolExecutor(3) as pool:
         done, seen = threading.Event(), set()

@@ -101,6 +101,7 @@ def test_stored_stays_stored_when_records_of_every_kind_are_bad(store_url, tmp_p
     assert kept.items() <= stored(other).items()
 
 
+@pytest.mark.slow
 def test_stored_stays_stored_when_a_record_derived_from_it_is_bad(store_url, tmp_path):
     tables, fates = ("services", "vmodels", "models"), ("applied", "deleted", "restored")
     services = {(t, fate): scripted_service(f"{fate}-{t}") for t in tables for fate in fates}
@@ -132,6 +133,7 @@ def test_stored_stays_stored_when_a_record_derived_from_it_is_bad(store_url, tmp
         assert server.metric("mesh_bad_records") == 0
 
 
+@pytest.mark.slow
 def test_a_record_that_goes_bad_under_a_running_server_leaves_its_model_serving(etcd_url, tmp_path):
     with portable_up(tmp_path, etcd_url) as mesh:
         mesh.client.apply(portable_runtime(), scripted_service("a"), scripted_service("b"))

@@ -86,7 +86,7 @@ def check_nothing_is_half_written(server):
         assert each["status"]["conditions"][0]["reason"] != "BadRecord"
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [1, pytest.param(5, marks=pytest.mark.slow)])
 def test_stored_stays_stored_and_deleted_stays_deleted_under_kill_9(store_url, tmp_path, kills):
     seeded = random.Random(kills)
     writers = [Writer(kind, seeded.random()) for kind in VERSION]

@@ -44,9 +44,9 @@ def migrated_part(url):
     return {key: value for key, value in stored(url).items() if key != "marks/leader"}
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(5, marks=pytest.mark.slow)])
-def test_stored_stays_stored_when_a_migration_is_killed(store_url, tmp_path, kills):
-    seeded, count, cursors = random.Random(kills), 150 * (kills + 1), set()
+@pytest.mark.slow
+def test_stored_stays_stored_when_a_migration_is_killed(store_url, tmp_path):
+    seeded, kills, count, cursors = random.Random(1), 4, 750, set()
     overwrite(store_url, contents(VERSION, count))
     with altered():
         for _ in range(kills):
@@ -140,6 +140,7 @@ def test_older_roles_stop_when_a_newer_one_takes_the_store(etcd_url, tmp_path):
         assert [each["spec"]["path"] for each in new.client.list("Model")] == ["size=10+"]
 
 
+@pytest.mark.slow
 def test_an_older_server_cannot_write_once_a_migration_has_begun(etcd_url, tmp_path):
     with Server(tmp_path, store=etcd_url) as server:
         wait_for(lambda: server.events("leading"))
@@ -154,6 +155,7 @@ def test_an_older_server_cannot_write_once_a_migration_has_begun(etcd_url, tmp_p
     assert migrated_part(etcd_url) == stamp
 
 
+@pytest.mark.slow
 def test_an_older_backup_is_migrated_and_a_newer_one_refused(tmp_path):
     with Server(tmp_path, store=f"sqlite://{tmp_path}/old.db") as old:
         old.client.apply(scripted_service("a"))

@@ -15,6 +15,6 @@ def shared(tmp_path_factory):
 def mesh(shared):
     """`mesh up` with a scripted runtime and no services."""
     yield shared
-    for kind in "Experiment", ISVC, "Predictor":
+    for kind in "Experiment", ISVC, "Predictor", "VModel":
         for each in shared.client.list(kind):
             shared.client.delete(kind, each["metadata"]["name"])

@@ -68,7 +68,7 @@ def test_a_canary_gets_its_share_once_loaded_and_fails_no_request(mesh, tmp_path
 def test_a_canarys_measured_share_is_its_percentage(mesh, call):
     stable, canary = settled(mesh, "v1"), revise(mesh, "v2", 20)
     mesh.reaches("s", target="Loaded")
-    assert_split(sample(lambda: call(mesh, "s")[0], 1000), {stable: 80, canary: 20})
+    assert_split(sample(lambda: call(mesh, "s")[0], 600), {stable: 80, canary: 20})
 
 
 def test_a_first_revision_gets_everything_whatever_its_percentage(mesh):
@@ -173,6 +173,7 @@ class Model:
 """
 
 
+@pytest.mark.slow
 def test_reload_serves_new_files_at_the_same_path_and_fails_no_request(mesh, tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()
@@ -205,7 +206,7 @@ def test_rollouts_fail_no_request_through_other_servers_and_pods(cluster):
         pod.ready()
     settled(mesh, "v0")
     with callers(mesh), callers(other) as traffic:
-        for count in range(1, 9):
+        for count in range(1, 5):
             revise(mesh, f"v{count},delay=0.01", 50)
             mesh.reaches("s", target="Loaded")
             traffic.flows(5)

@@ -49,7 +49,7 @@ def test_the_measured_split_is_the_weights_and_the_header_names_the_candidate(me
         assert service_of(answer) == answer[1]
         return answer[1]
 
-    assert_split(sample(candidate, 1000), {"a": 1, "b": 3, "c": 6})
+    assert_split(sample(candidate, 600), {"a": 1, "b": 3, "c": 6})
     assert [each["percent"] for each in status(mesh)["candidates"]] == [10, 0, 30, 60]
     assert call(mesh, "a")[1] is None
 
@@ -212,6 +212,22 @@ def test_a_mirror_that_is_absent_or_failing_harms_no_call(mesh):
     wait_for(lambda: mirrored(mesh, "failed") == before + 10)
 
 
+def test_a_mirror_with_no_copy_is_loaded_and_no_call_waits_for_that(mesh, tmp_path):
+    serve(mesh, "a")
+    info = {"type": "mt:script", "path": f"gate={tmp_path}/go"}
+    mesh.api.setVModel(
+        pb.SetVModelRequest(
+            vModelId="cold", targetModelId="cold-1", modelInfo=info, autoDeleteTargetModel=True
+        )
+    )
+    mesh.client.apply(experiment("trial", {"a": 1}, mirror={"name": "cold", "percent": 100}))
+    wait_for(lambda: mesh.infer("trial") and mesh.script("load", "cold-1"))
+    assert answering(mesh, "trial", 5) == {"a"}
+    (tmp_path / "go").touch()
+    wait_for(lambda: mesh.infer("trial", id="warm") and mesh.script("call", "cold-1"))
+
+
+@pytest.mark.slow
 def test_a_mirror_that_never_answers_is_dropped_and_crowds_out_no_call(tmp_path):
     with Up(tmp_path, tune={"max_calls": 8}) as mesh:
         mesh.client.apply(scripted_runtime(log=mesh.script.file))

@@ -1,11 +1,13 @@
 """What a mesh with no set-up lets in: callers on its own machine, and no web page."""
 
 import json
+import shutil
 import uuid
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from playwright.async_api import async_playwright
 
 from mesh.errors import MeshError
 from mesh.server.settings import RoleSettings
@@ -84,6 +86,32 @@ def test_requests_that_another_site_makes_a_browser_send_are_refused(mesh, heade
         got, answer_headers, _ = http(url, body, headers)
         assert got == status, url
         assert "Access-Control-Allow-Origin" not in answer_headers
+
+
+REACH = """async ([url, body]) => {
+    const image = new Image();
+    image.src = url;
+    await Promise.allSettled([
+        fetch(`${url}/infer`, {method: "POST", mode: "no-cors", body}),
+        fetch(url, {mode: "no-cors"}),
+        image.decode(),
+    ]);
+}"""
+
+
+@pytest.mark.slow
+async def test_in_chromium_only_the_meshs_own_page_reaches_a_model(mesh):
+    mesh.client.apply(scripted_service("bait"))
+    other_site = f"http://localhost:{mesh.serving()['metrics'].rpartition(':')[2]}/live"
+    async with async_playwright() as driver:
+        browser = await driver.chromium.launch(executable_path=shutil.which("chromium"))
+        page = await browser.new_page()
+        for site, calls in (other_site, 0), (f"{mesh.url}/v2", 3):
+            await page.goto(site)
+            await page.evaluate(REACH, [f"{mesh.url}/v2/models/bait", BODY])
+            assert mesh.metric("mesh_model_requests_total", model="bait") == calls
+        await browser.close()
+    mesh.client.delete(ISVC, "bait")
 
 
 def test_a_web_page_cannot_manage_through_the_grpc_port(mesh):

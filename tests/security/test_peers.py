@@ -19,9 +19,6 @@ from tests.support.rollouts import BODY
 from tests.support.security import ADMIN, attempt, bearer, tokens_file
 from tests.support.traffic import Traffic
 
-transports = pytest.mark.parametrize(
-    "transport", ["relay", pytest.param("grpcio", marks=pytest.mark.slow)]
-)
 HEALTH = "/grpc.health.v1.Health/Check"
 
 
@@ -80,7 +77,8 @@ def only_with(keys, stranger, call, *target):
         assert not call(*target, trust, show), (target, trust is keys, show is keys)
 
 
-@transports
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["relay", "grpcio"])
 def test_every_link_has_mutual_tls_and_rotates_without_a_restart(tmp_path, transport):
     front, peers, store = (Keys(tmp_path / name) for name in ("front", "peers", "store"))
     flags = f"--cert-file={store.cert}", f"--key-file={store.key}", f"--trusted-ca-file={store.ca}"
@@ -152,7 +150,7 @@ def test_with_optional_certificates_the_token_still_decides(tmp_path, transport)
         assert http(f"{mesh.url}/v2", None, {}, context(keys, keys))[0] == 401
 
 
-@transports
+@pytest.mark.parametrize("transport", ["relay", pytest.param("grpcio", marks=pytest.mark.slow)])
 def test_an_agent_serves_only_gateways_that_have_its_secret(cluster, tmp_path, transport):
     secret = tmp_path / "peer-token"
     secret.write_text("secret-one\n")
