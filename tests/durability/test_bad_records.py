@@ -3,6 +3,8 @@
 import io
 import json
 
+import pytest
+
 from mesh.core.view import View
 from mesh.proto import management_pb2 as pb
 from tests.support import wait_for
