@@ -62,4 +62,18 @@ class Front:
             # A model is somebody's code, and has no business with the caller's token.
             metadata = tuple(item for item in head.metadata if item[0] != "authorization")
             head = Head(head.method, metadata, head.deadline)
-        return self._api.open(head, reply) if for_api else self._gateway.open(head, reply, scope)
+        if for_api:
+            return self._api.open(head, _FromApi(reply))
+        return self._gateway.open(head, reply, scope)
+
+
+class _FromApi:
+    """The API's socket is private, and fails only when this server is going away."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.headers, self.send, self.hold = reply.headers, reply.send, reply.hold
+        self._reply = reply
+
+    def finish(self, status: Status) -> None:
+        gone = Status(Code.UNAVAILABLE, "the server is shutting down")
+        self._reply.finish(gone if status.fault else status)
