@@ -50,9 +50,7 @@ class Planner:
                 yield "all", ""
             case _ if table is view.scales:
                 yield from (("runtime", id), ("capacity", ""))
-                # Nothing says which runtime a lost pod had.
-                lost = [pod_id for pod_id in view.copies_on if pod_id not in view.pods.rows]
-                yield from (("pod", pod_id) for pod_id in [*view.pods_of.of(id), *lost])
+                yield from (("pod", pod_id) for pod_id in view.copies_on if self._may_sleep(pod_id))
             case _ if table in (view.runtimes, view.cluster_runtimes):
                 yield "runtime", id
 
@@ -94,6 +92,12 @@ class Planner:
                 self._short[name] = None
             return min(next.times, default=None)
         return None
+
+    def _may_sleep(self, pod_id: str) -> bool:
+        """Models sleep when the last of their runtimes does. A lost pod's runtime is unknown."""
+        pod = self._view.pods.get(pod_id)
+        scale = self._view.scales.get(pod.runtime) if pod else None
+        return scale is None or scale.asleep
 
     def _model_and_vmodels(self, model_id: str) -> list[Key]:
         names = self._view.referents.of(model_id)
