@@ -238,7 +238,7 @@ class _Plan:
 
     def _unwelcome(self) -> bool:
         """Whether a background load of it was declined, and it is still not in use."""
-        return not self.traffic.in_use(self.id, self.draft.now) and any(
+        return self.traffic.is_idle(self.id, self.draft.now) and any(
             copy.state is CopyState.DECLINED and not copy.urgent
             for copy in self.draft.view.copies_of.of(self.id).values()
         )

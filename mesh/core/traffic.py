@@ -43,6 +43,11 @@ class Traffic:
         use = self._uses.get(model_id)
         return use is not None and now - use.last < self._tuning.recent_s
 
+    def is_idle(self, model_id: str, now: float) -> bool:
+        """Not the opposite of `in_use`: a new leader has yet to hear from the pods."""
+        heard = now - self._started >= _FRESH_PERIODS * self._tuning.summary_s
+        return heard and not self.in_use(model_id, now)
+
     def earned(self, model_id: str, now: float) -> int:
         use = self._uses.get(model_id)
         return use.earned if use and now - use.last < self._tuning.steady_gap_s else 1
