@@ -1,3 +1,5 @@
+from urllib.parse import quote
+
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -15,8 +17,7 @@ def test_any_id_comes_back_from_its_key(model_id, pod_id):
     assert view.models.id_of(view.models.key(model_id)) == model_id
     key = view.copies.key((model_id, pod_id))
     assert view.copies.id_of(key) == (model_id, pod_id)
-    assert key.isascii()
-    assert key.isprintable()
+    assert key == f"copies/{quote(model_id, safe='')}/{quote(pod_id, safe='')}"
 
 
 @given(st.text("a/%2Ff0é", max_size=6))

@@ -47,5 +47,9 @@ def test_a_copy_is_kept_for_a_while_after_it_was_last_earned(traffic):
     assert traffic.keep_until("m", 2) == 118 + TUNING.scale_down_s
 
 
+def test_a_new_leader_waits_for_summaries_before_it_calls_a_model_idle(traffic):
+    assert [traffic.is_idle("m", now) for now in (1, 10)] == [False, True]
+
+
 def test_a_new_leader_watches_before_it_takes_a_copy_away():
     assert Traffic(TUNING, 5000).keep_until("m", 2) == 5000 + TUNING.scale_down_s

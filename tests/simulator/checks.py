@@ -156,7 +156,9 @@ class Checks:
         pods = self._truth.pods_for(self._truth.models.get(id))
         staying = [each for pod, each in self._truth.copies_of.of(id).items() if pod in pods]
         if not any(records):
-            return any(each.loading for each in staying)  # its end will wake the leader
+            # Use lapses unannounced, but the end of a load or a setback will wake the leader.
+            declined = timer and any(each.state is CopyState.DECLINED for each in staying)
+            return declined or any(each.loading for each in staying)
         # A further copy for traffic looks for room when the next summary comes.
         further = all(
             isinstance(each, Copy) and each.loading and not each.pinned for each in records

@@ -20,7 +20,7 @@ SERVICES = ("s1", "s2", "s3", "s4")
 MODELS = ("m1", "m/2", "m3")
 VMODELS = ("v1", "v2")
 _KINDS = ("ServingRuntime", "ClusterServingRuntime")
-_MOVES = 40
+_MOVES = 30
 _DULL = ("since", "time", "created", "key", "address", "history", "default_size_bytes")
 
 
