@@ -6,6 +6,7 @@ import json
 import random
 import signal
 import subprocess
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -70,7 +71,14 @@ def test_runners_that_start_together_migrate_each_record_once(store_url, monkeyp
 
     async def race():
         store = await open_store(store_url)
-        await asyncio.gather(*(formats.ensure_format(store) for _ in range(3)))
+
+        async def overtaken(compares, ops):
+            """Two other runners finish between this one's reading and its first real write."""
+            if len(ops) > 1:
+                await asyncio.gather(formats.ensure_format(store), formats.ensure_format(store))
+            return await store.txn(compares, ops)
+
+        await formats.ensure_format(SimpleNamespace(get=store.get, page=store.page, txn=overtaken))
         await store.close()
 
     asyncio.run(race())
