@@ -160,8 +160,13 @@ class _Plan:
         for pod_id in expired:
             self._release(pod_id)
         # A service must not look loadable just because its failure aged: find out.
-        failed = any(copy.state is CopyState.FAILED for copy in expired.values())
-        if failed and self.id in view.referents and not view.loaded_on(self.id):
+        failed = {pod for pod, copy in setbacks.items() if copy.state is CopyState.FAILED}
+        if (
+            failed
+            and failed <= expired.keys()
+            and self.id in view.referents
+            and not view.loaded_on(self.id)
+        ):
             demand = self.model.demand or Urgency.BACKGROUND
             self._set(replace(self.model, demand=demand, measured_bytes=0))
         return bool(expired)

@@ -158,7 +158,10 @@ class Checks:
         if not any(records):
             # Use lapses unannounced, but the end of a load or a setback will wake the leader.
             declined = timer and any(each.state is CopyState.DECLINED for each in staying)
-            return declined or any(each.loading for each in staying)
+            copies = self._truth.copies_of.of(id).items()
+            return declined or any(
+                each.loading and self._truth.holder(pod, each) for pod, each in copies
+            )
         # A further copy for traffic looks for room when the next summary comes.
         further = all(
             isinstance(each, Copy) and each.loading and not each.pinned for each in records

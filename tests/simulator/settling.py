@@ -31,7 +31,7 @@ def check_settled(world):
         require(writes <= limit, SETTLES, f"{id} was written {writes} times in {_QUIET_S} s")
     for id, row in truth.models.rows.items():
         if id not in troubled:
-            _check_model(world, id, row.value)
+            _check_model(world, id, row.value, may_be_waking=bool(troubled))
     for name, row in truth.vmodels.rows.items():
         if row.value.target not in troubled:
             _check_vmodel(truth, name, row.value)
@@ -43,14 +43,17 @@ def check_settled(world):
     _check_views(world)
 
 
-def _check_model(world, id, model):
+def _check_model(world, id, model, may_be_waking):
     truth, agents, pins = world.truth, world.agents, model.policy.pinned_copies
     status, holders = model_status(truth, id), truth.loaded_on(id)
     require(status.state is not State.LOADING, STATUS, f"{id} is stuck at {status}")
     for pod_id in holders:
         require(id in agents[pod_id].memory, STATUS, f"{id} is not really on {pod_id}")
     waiting = status.problem and status.problem.reason is Reason.RUNTIME_UNHEALTHY
-    require(not waiting, READINESS, f"{id} waits for a pod that is not coming")
+    coming = may_be_waking and any(
+        getattr(truth.scales.get(name), "pods", 0) for name in truth.runtimes_for(model.type)
+    )
+    require(not waiting or coming, READINESS, f"{id} waits for a pod that is not coming")
     if status.state is State.STANDBY:
         require(not is_wanted(truth, id, model), READINESS, f"{id} is wanted, yet on standby")
     least = min(pins, len(big_enough(model, truth.pods_for(model))))
