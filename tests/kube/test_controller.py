@@ -1,7 +1,5 @@
 """What kubectl does and shows, with a real registry behind it."""
 
-import base64
-import json
 import signal
 from contextlib import contextmanager
 
@@ -9,10 +7,9 @@ import pytest
 
 from mesh.client import MeshError
 from tests.support import manifests, wait_for
-from tests.support.kube import DEPLOY, Cluster, manifest, service
+from tests.support.kube import DEPLOY, Cluster, delete_keys, manifest, service
 from tests.support.kube_mesh import ServedNamespace
 from tests.support.manifests import experiment, scripted_runtime
-from tests.support.mesh import http
 
 pytestmark = pytest.mark.slow
 
@@ -61,12 +58,6 @@ def reasons(versions):
 
 def replicas(home, runtime):
     return (home.get("deployment", f"{HOME}-{runtime}") or {}).get("spec", {}).get("replicas")
-
-
-def delete_keys(etcd, prefix):
-    key, end = (base64.b64encode(each.encode()).decode() for each in (prefix, f"{prefix}~"))
-    body = json.dumps({"key": key, "range_end": end}).encode()
-    assert json.loads(http(f"http://{etcd.endpoint}/v3/kv/deleterange", body)[2])["deleted"]
 
 
 @contextmanager
@@ -280,22 +271,6 @@ def test_what_changed_while_the_controller_was_down_is_caught_up(served, home):
     wait_for(lambda: not served.names() & {"dropped", "handed-over", "kserves"})
     assert "by-hand" in served.names()
     assert home.status("kserves") == {}
-
-
-def test_a_delete_that_the_watch_missed_is_found_by_listing_again(served, home):
-    home.apply(model("missed"))
-    home.wait_ready("isvc/missed")
-    # A restarted API server cannot resume the old watch, and answers 410.
-    home.cluster.stop_apiserver()
-    delete_keys(home.cluster.etcd, f"/registry/serving.kserve.io/inferenceservices/{HOME}/missed")
-    home.cluster.start_apiserver()
-
-    def caught_up():
-        if served.controller.process.poll() is not None:  # a slow restart outlasts the Lease
-            served.controller.start()
-        return "missed" not in served.names()
-
-    wait_for(caught_up)
 
 
 @pytest.mark.parametrize("how", ["deleted", "replaced"])

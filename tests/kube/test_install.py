@@ -1,12 +1,24 @@
 """The overlays, and what the controller creates from them, with no mesh running."""
 
+import asyncio
 import socket
 
 import pytest
 import yaml
 
-from tests.support import wait_for
-from tests.support.kube import DEPLOY, Cluster, Controller, Namespace, manifest, service
+from mesh.errors import Code, MeshError
+from mesh.kube.api import Kube, Query
+from mesh.kube.reflector import Reflector
+from tests.support import until, wait_for
+from tests.support.kube import (
+    DEPLOY,
+    Cluster,
+    Controller,
+    Namespace,
+    delete_keys,
+    manifest,
+    service,
+)
 from tests.support.manifests import runtime
 
 pytestmark = pytest.mark.slow
@@ -193,3 +205,25 @@ def test_a_standby_takes_over_and_a_deposed_leader_stops(alone, nowhere):
             alone.kubectl("patch", "lease", "mesh-controller", "--type=merge", usurper)
             assert second.process.wait(60) == 1
             assert "lost the Lease" in second.log()
+
+
+async def test_a_delete_that_no_watch_saw_is_found_by_listing_again(cluster):
+    namespace = cluster.namespace("relisted")
+    namespace.apply(*(manifest("v1", "Secret", name) for name in ("kept", "missed")))
+    kube, query, changes = Kube(cluster.admin_kubeconfig), Query("Secret", "relisted"), []
+    _, version = await kube.list(query)
+    reflector = Reflector(kube, query, lambda _, name: changes.append(name))
+    running = asyncio.create_task(reflector.run())
+    try:
+        await reflector.synced.wait()
+        cluster.stop_apiserver()
+        delete_keys(cluster.etcd, "/registry/secrets/relisted/missed")
+        await asyncio.to_thread(cluster.start_apiserver)
+        await until(lambda: list(reflector.within("relisted")) == ["kept"])
+        assert changes == ["kept", "missed", "missed"]
+        with pytest.raises(MeshError) as gone:
+            await anext(kube.watch(query, version))
+        assert gone.value.code is Code.OUT_OF_RANGE
+    finally:
+        running.cancel()
+        await kube.close()

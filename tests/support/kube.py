@@ -29,7 +29,7 @@ class Cluster:
         self.url = f"https://{host}:{self.port}"
         self.ca = self.folder / "certs/apiserver.crt"
         self._token = secrets.token_hex(16)
-        self._admin = self.kubeconfig("admin", self._token)
+        self.admin_kubeconfig = self.kubeconfig("admin", self._token)
         self._stack = ExitStack()
         self._apiserver = None
 
@@ -43,7 +43,7 @@ class Cluster:
             stack.callback(lambda: self.http.close())
             manager = self._spawn(
                 "kube-controller-manager",
-                f"--kubeconfig={self._admin}",
+                f"--kubeconfig={self.admin_kubeconfig}",
                 "--secure-port=0",
                 "--leader-elect=false",
                 "--controllers=*,-node-lifecycle-controller",  # the test node has no heartbeat
@@ -111,7 +111,7 @@ class Cluster:
         return path
 
     def kubectl(self, *arguments, stdin=None, check=True):
-        flags = [f"--kubeconfig={self._admin}", f"--cache-dir={self.folder / 'kubectl'}"]
+        flags = [f"--kubeconfig={self.admin_kubeconfig}", f"--cache-dir={self.folder / 'kubectl'}"]
         command = [tool("conda/bin/kubectl"), *flags, *map(str, arguments)]
         done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=170)
         assert not check or done.returncode == 0, done.stdout + done.stderr
@@ -276,6 +276,12 @@ def manifest(api_version, kind, name, **body):
 def service(name, source, format="sklearn", *, annotations=None, **options):
     annotations = MODELMESH | (annotations or {})
     return manifests.service(name, source, format, annotations=annotations, **options)
+
+
+def delete_keys(etcd, prefix):
+    key, end = (base64.b64encode(each.encode()).decode() for each in (prefix, f"{prefix}~"))
+    url, body = f"http://{etcd.endpoint}/v3/kv/deleterange", {"key": key, "range_end": end}
+    assert httpx2.post(url, json=body, trust_env=False).json()["deleted"]
 
 
 def _kill(process):
