@@ -101,7 +101,9 @@ class Agent:
             stack.enter_context(metrics.reading_cache(settings.id, lambda: self._holdings.cache))
             listener = await settings.transport.listen(settings.listen, self.door, tls=settings.tls)
             await stack.enter_async_context(background(self._follow_server()))
-            stack.push_async_callback(listener.close, _FINISH_S)
+            stack.push_async_callback(
+                lambda: asyncio.gather(listener.close(_FINISH_S), self.door.finish(_FINISH_S))
+            )
             self.address = f"{settings.advertise_host}:{listener.address.rpartition(':')[2]}"
             on_listening()
             self._publish()

@@ -3,6 +3,7 @@
 An agent retries nothing. A call that might do better elsewhere ends with a verdict that says so.
 """
 
+import asyncio
 import hmac
 import time
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class Door:
         channel: Endpoint,
         peer_token: Callable[[], str] | None,
     ) -> None:
-        self.draining = False
+        self.draining = self._leaving = False
         self.flow = Flow(holdings, loader, channel)
         self._holdings, self._loader = holdings, loader
         self._records, self._server, self._peer_token = records, server, peer_token
@@ -83,12 +84,19 @@ class Door:
             for call in list(lane.waiting):
                 call.fail(self._why_ended(slot) if slot.ending else UNREACHABLE)
 
+    async def finish(self, grace_s: float) -> None:
+        """Takes no new calls, and waits for the rest. A listener knows none from this process."""
+        self._leaving, deadline = True, time.monotonic() + grace_s
+        while self.flow.calls and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        self.server_died()
+
     async def close(self) -> None:
         await self._errands.cancel()
 
     def _refusal(self, method: str) -> Status | None:
         info = self._loader.info
-        if info is None:
+        if info is None or self._leaving:
             return UNREACHABLE
         if not info.any_method and method not in info.methods:
             return Status(Code.UNIMPLEMENTED, f"Method not found or not permitted: {method[1:]}")

@@ -5,9 +5,10 @@ import subprocess
 import psutil
 import pytest
 
+from mesh.proto.management_pb2 import RegisterModelRequest
 from tests.support import models, wait_for
 from tests.support.manifests import scripted_runtime, scripted_service, service
-from tests.support.mesh import ISVC, MESH, Up
+from tests.support.mesh import ISVC, MESH, Up, request
 from tests.support.traffic import Traffic, answering_pid
 
 
@@ -84,3 +85,21 @@ def test_the_demo_tells_its_story(tmp_path):
     positions = [story.index(step) for step in steps]
     assert positions == sorted(positions)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_pod_that_leaves_finishes_the_calls_that_skipped_its_socket(tmp_path):
+    gate = tmp_path / "gate"
+    with Up(tmp_path, drain_grace=0) as mesh:
+        mesh.client.apply(scripted_runtime(log=mesh.script.file), scripted_service("model"))
+        pid = answering_pid(mesh, "model")()
+        info = {"type": "script", "path": f"gate={gate}"}
+        mesh.api.registerModel(RegisterModelRequest(modelId="cold", modelInfo=info))
+        waiting = mesh.oip.ModelInfer.future(request("cold"), timeout=30)
+        running = mesh.oip.ModelInfer.future(request("model", id=f"gate={gate}"), timeout=30)
+        wait_for(lambda: mesh.script("load", "cold") and mesh.script("call"))
+        [pod] = mesh.holders("model")
+        mesh.client.drain(pod)
+        wait_for(lambda: mesh.holders("model") not in ([], [pod]))
+        gate.touch()
+        for call in (waiting, running):
+            assert call.result().parameters["pid"].int64_param == pid
