@@ -36,7 +36,9 @@ def check_settled(world):
         if row.value.target not in troubled:
             _check_vmodel(truth, name, row.value)
     for agent in world.agents.values():
-        require(not agent.draining, SETTLES, f"{agent.name} is still draining")
+        # A runtime that was woken to try a troubled model may be going back to sleep.
+        leaving = troubled and not agent.memory
+        require(not agent.draining or leaving, SETTLES, f"{agent.name} is still draining")
         for id in agent.holdings.cache.loaded:
             recorded = id in troubled or agent.name in truth.loaded_on(id)
             require(recorded, SETTLES, f"{agent.name} holds {id} without a record")
@@ -94,6 +96,11 @@ def check_ready_means_served(world, name):
     # Only a load can show that a model on standby is broken, or finds no room.
     told = world.checks.setback_at.get(id, 0) >= request.started
     told |= not model_status(truth, id).ready
+    # A runtime's small pod may have woken before its large one.
+    too_big = "the largest pod holds" in (request.error or "")
+    told |= too_big and any(
+        a.capacity_bytes < truth.models.get(id).size_bytes for a in world.agents.values()
+    )
     require(not request.error or told, STATUS, f"{name} was ready, but {request}")
 
 
