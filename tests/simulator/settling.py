@@ -37,7 +37,7 @@ def check_settled(world):
             _check_vmodel(truth, name, row.value)
     for agent in world.agents.values():
         # A runtime that was woken to try a troubled model may be going back to sleep.
-        leaving = troubled and not agent.memory
+        leaving = troubled and not agent.holdings.cache.slots
         require(not agent.draining or leaving, SETTLES, f"{agent.name} is still draining")
         for id in agent.holdings.cache.loaded:
             recorded = id in troubled or agent.name in truth.loaded_on(id)
