@@ -49,11 +49,13 @@ async def run_pod(settings: PodSettings, signals: asyncio.Queue[None]) -> None:
         return web.Response(text="done\n")
 
     async def on_signals() -> NoReturn:
+        await signals.get()
+        if agent is None:
+            raise asyncio.CancelledError
+        agent.drain()
         while True:
             await signals.get()
-            if agent is None:
-                raise asyncio.CancelledError
-            agent.drain(at_once=agent.draining.is_set())
+            agent.drain(at_once=True)
 
     async def run() -> None:
         nonlocal agent

@@ -124,3 +124,14 @@ def test_a_server_finishes_its_requests_before_it_exits(both):
         gate.touch()
         assert all(call.result().startswith("model__") for call in calls)
     assert server.wait() == 0
+
+
+def test_only_a_second_signal_cuts_a_drain_short(cluster):
+    server, pod = serve(cluster)
+    server.client.drain(pod.id)
+    wait_for(lambda: pod.agent.events("draining"))
+    with Traffic(answering_pid(server, "model", timeout=10)) as traffic:
+        pod.agent.signal(signal.SIGTERM)
+        traffic.flows(100)
+    assert server.holders("model") == [pod.id]
+    assert pod.agent.stop() == 0
