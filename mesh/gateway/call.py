@@ -311,6 +311,8 @@ class Call:
         if self._committed or reply is None:
             return
         self._committed = True
+        if not self._ended:
+            self._forget()  # a stream may go on for hours, and will not be sent again
         if self._target and self._target.candidate:
             headers += ((CANDIDATE_HEADER, quote(self._target.candidate)),)
         if self._request_id:

@@ -285,3 +285,14 @@ def test_workers_share_the_ports_and_their_metrics_add_up(mesh, shared):
     wait_for(lambda: spread.metric("mesh_model_requests_total") == len(calls))
     spread.kill()
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_stream_that_has_been_answered_holds_none_of_the_gateways_bytes(mesh, shared):
+    small, outgoing = shared.server(tune={"max_call_bytes": 100_000}), queue.Queue()
+    stream = small.channel.stream_stream("/test.Echo/Stream")
+    call = stream(iter(outgoing.get, None), metadata=[("mm-vmodel-id", "model")])
+    for _ in range(5):
+        outgoing.put(message := bytes(60_000))
+        assert next(call) == message
+    outgoing.put(None)
+    assert list(call) == []
