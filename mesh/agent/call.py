@@ -46,23 +46,29 @@ class Flow:
 class Lane:
     """The calls of one copy: those that wait, and how many run."""
 
-    __slots__ = ("cache", "limit", "metadata", "name", "running", "slot", "waiting")
+    __slots__ = ("_releasing", "cache", "limit", "metadata", "name", "running", "slot", "waiting")
 
     def __init__(self, slot: Slot, cache: Cache, name: str) -> None:
         self.slot, self.cache, self.name = slot, cache, name.encode()
         self.waiting: OrderedDict[Call, None] = OrderedDict()
         self.running = self.limit = 0
+        self._releasing = False
         id = slot.model_id
         self.metadata: Metadata = ((hop.MODEL_HEADER, hop.to_binary_header(id)),)
         if id.isascii() and id.isprintable() and id == id.strip():
             self.metadata += (("mm-model-id", id),)
 
     def release(self) -> None:
+        # A call that fails as it starts comes back here, and a queue of those would fill the stack.
+        if self._releasing:
+            return
+        self._releasing = True
         while self.waiting and not (self.limit and self.running >= self.limit):
             call = self.waiting.popitem(last=False)[0]
             if self.limit:
                 metrics.QUEUE_DELAY.observe((time.monotonic() - call.since) * 1000)
             call.start()
+        self._releasing = False
 
 
 class Call:

@@ -296,3 +296,14 @@ def test_a_stream_that_has_been_answered_holds_none_of_the_gateways_bytes(mesh, 
         assert next(call) == message
     outgoing.put(None)
     assert list(call) == []
+
+
+def test_a_crowd_of_malformed_calls_that_waited_for_a_load_is_answered(mesh, tmp_path):
+    info = {"type": "script", "path": f"gate={tmp_path}/go"}
+    mesh.api.registerModel(RegisterModelRequest(modelId="crowded", modelInfo=info))
+    injected = mesh.channel.unary_unary("/test.Echo/Injected")
+    options = {"metadata": [("mm-model-id", "crowded")], "timeout": 30}
+    calls = [injected.future(b"\x12\x7f", **options) for _ in range(250)]
+    wait_for(lambda: mesh.metric("mesh_requests_in_flight") == len(calls))
+    (tmp_path / "go").touch()
+    assert {call.exception().code().name for call in calls} == {"INVALID_ARGUMENT"}
