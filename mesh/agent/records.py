@@ -139,7 +139,7 @@ class Records:
         elif change.table is view.pods:
             self._pod_changed.set()
         # An earlier agent of this name may have left a request behind, under its own lease.
-        elif change.new and view.drains.rows[self._id].lease == self._lease:
+        elif (asked := view.drains.rows.get(self._id)) and asked.lease == self._lease:
             self.drain_asked.set()
 
     def _report_all(self) -> None:

@@ -194,3 +194,20 @@ def test_a_mesh_whose_store_is_emptied_carries_on(cluster, etcd):
     server.client.apply(scripted_runtime(), scripted_service("model"))
     server.ready("model")
     wait_for(lambda: len(server.client.list("Pod")) == 2)
+
+
+def test_an_agent_survives_a_drain_that_came_and_went_while_it_was_cut_off(cluster, etcd):
+    server = cluster.server()
+    server.client.apply(scripted_runtime())
+    with Partition(etcd.endpoint) as link:
+        pod = cluster.pod(store=cluster.store.replace(etcd.endpoint, link.address)).ready()
+        link.cut()
+        server.client.drain(pod.id)
+        # Having given up its connection, it gets the request and its expiry in one batch.
+        wait_for(
+            lambda: pod.agent.events("waiting for the store") and not server.client.list("Pod")
+        )
+        link.mend()
+        wait_for(lambda: server.client.list("Pod") or not pod.agent.running)
+        server.client.apply(scripted_service("model"))
+        assert pod.agent.running and server.ready("model")
