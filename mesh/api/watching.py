@@ -8,7 +8,6 @@ from functools import partial
 import msgspec
 
 from mesh.api.objects import RUNTIMES, SERVICES, names_of, render, table_of
-from mesh.core.records import Pod
 from mesh.core.view import Change
 from mesh.proto import registry_pb2 as pb
 from mesh.registry.registry import Registry
@@ -25,6 +24,8 @@ class Watch:
         self._pods: set[str] = set()
         self._runtimes: set[str] = set()
         self._everything = True
+        # By runtime, all that its pods mean to a model with no copy on them.
+        self._facts: dict[str, set[tuple[str, int, str]]] = {}
         self._sent: dict[tuple[str, str], int] = {}
         self._wake = asyncio.Event()
 
@@ -71,10 +72,12 @@ class Watch:
                 self._mark_model(new.target)
         elif table is view.pods:
             self._pods.add(id)
-            if runtime := (new or old) and (new or old).runtime:
+            for runtime in {pod.runtime for pod in (old, new) if pod}:
                 self._mark(RUNTIMES, runtime)
-                others = [pod for pod_id, pod in view.pods_of.of(runtime).items() if pod_id != id]
-                if not all(_has_twin(pod, others) for pod in (old, new) if pod):
+                pods = view.pods_of.of(runtime).values()
+                facts = {(pod.state, pod.capacity_bytes, pod.message) for pod in pods}
+                if facts != self._facts.get(runtime):
+                    self._facts[runtime] = facts
                     self._runtimes.add(runtime)
         elif table in (view.scales, view.runtimes, view.cluster_runtimes):
             self._mark(RUNTIMES, id)
@@ -120,9 +123,3 @@ async def _in_slices(mark: Callable[[str], None], names: list[str]) -> None:
         mark(name)
         if count % (10 * _SLICE) == 0:
             await asyncio.sleep(0)
-
-
-def _has_twin(pod: Pod, others: list[Pod]) -> bool:
-    """If so, its coming or going changes nothing for a model that has no copy on it."""
-    facts = (pod.state, pod.capacity_bytes, pod.message)
-    return any((each.state, each.capacity_bytes, each.message) == facts for each in others)
