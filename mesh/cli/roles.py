@@ -146,6 +146,9 @@ async def _serve(
             metrics=settings.address(server.metrics_port),
         )
         await asyncio.shield(signalled)
+        # Sudden death is safe: writes are durable, and children stop when we do.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        structlog.get_logger().info("stopping; Ctrl-C skips the wait for calls in flight")
 
 
 def _run(

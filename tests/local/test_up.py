@@ -1,5 +1,6 @@
 """`mesh up` as a whole: its children, its state across restarts, and the demo."""
 
+import signal
 import subprocess
 
 import psutil
@@ -103,3 +104,17 @@ def test_a_pod_that_leaves_finishes_the_calls_that_skipped_its_socket(tmp_path):
         gate.touch()
         for call in (waiting, running):
             assert call.result().parameters["pid"].int64_param == pid
+
+
+def test_a_second_ctrl_c_does_not_wait_for_calls(tmp_path):
+    with Up(tmp_path) as mesh:
+        mesh.client.apply(scripted_runtime(log=mesh.script.file), scripted_service("model"))
+        call = mesh.oip.ModelInfer.future(request("model", id="hang"))
+        wait_for(lambda: mesh.script("call"))
+        children = psutil.Process(mesh.pid).children(recursive=True)
+        mesh.signal(signal.SIGINT)
+        wait_for(lambda: mesh.probe("/ready")[0] == 503)
+        mesh.signal(signal.SIGINT)
+        assert mesh.wait() == -signal.SIGINT
+        assert call.exception().code().name == "UNAVAILABLE"
+        wait_for(lambda: not alive(children))
