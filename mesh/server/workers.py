@@ -63,12 +63,19 @@ async def _supervise(number: int, orders: bytes) -> NoReturn:
 def main() -> None:
     settings, api_address = pickle.loads(bytes.fromhex(sys.stdin.readline()))
     configure_logging(settings.log_level, settings.log_format)
-    uvloop.run(_until_told(settings, api_address))
+    try:
+        uvloop.run(_until_told(settings, api_address))
+    except MeshError as error:
+        log.error("a gateway worker failed", cause=error.message)
+        sys.exit(1)
 
 
 async def _until_told(settings: ServerSettings, api_address: str) -> None:
+    # Not a thread: one that is blocked on stdin would keep a failed worker from exiting.
+    loop, stdin = asyncio.get_running_loop(), asyncio.StreamReader()
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(stdin), sys.stdin)
     async with background(_work(settings, api_address)):
-        await asyncio.to_thread(sys.stdin.read)
+        await stdin.read()
 
 
 async def _work(settings: ServerSettings, api_address: str) -> NoReturn:

@@ -307,3 +307,13 @@ def test_a_crowd_of_malformed_calls_that_waited_for_a_load_is_answered(mesh, tmp
     wait_for(lambda: mesh.metric("mesh_requests_in_flight") == len(calls))
     (tmp_path / "go").touch()
     assert {call.exception().code().name for call in calls} == {"INVALID_ARGUMENT"}
+
+
+def test_a_worker_that_cannot_start_is_tried_again(mesh, shared, tmp_path):
+    (secret := tmp_path / "secret").write_text("between-peers")
+    spread = shared.server(workers=2, peer_token_file=secret)
+    secret.write_text("")
+    psutil.Process(spread.pid).children()[0].kill()
+    wait_for(lambda: len(spread.events("a gateway worker died; starting another")) >= 2, 30)
+    assert "one line of printable ASCII" in spread.events("a gateway worker failed")[0]["cause"]
+    assert spread.stop() == 0
