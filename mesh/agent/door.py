@@ -42,7 +42,7 @@ class Door:
         self._holdings, self._loader = holdings, loader
         self._records, self._server, self._peer_token = records, server, peer_token
         self._lanes: dict[Slot, Lane] = {}
-        self._confirming: dict[str, list[tuple[Call, str]]] = {}
+        self._confirming: dict[str, list[tuple[Call, str, int]]] = {}
         self._errands = Errands()
         loader.on_loaded, loader.on_ended = self._loaded, self._ended
 
@@ -74,7 +74,7 @@ class Door:
         else:
             if model_id not in self._confirming:
                 self._errands.start(self._confirm(model_id))
-            self._confirming.setdefault(model_id, []).append((call, ask))
+            self._confirming.setdefault(model_id, []).append((call, ask, generation))
         return call
 
     def server_died(self) -> None:
@@ -112,10 +112,11 @@ class Door:
             found = await self._records.confirm(model_id)
         except MeshError as error:
             found, failure = None, verdict(Verdict.REFUSED, f"cannot load now: {error.message}")
-        for call, ask in self._confirming.pop(model_id):
+        for call, ask, generation in self._confirming.pop(model_id):
             if call.over:
                 continue
-            if found is None:
+            # A call may have joined after the read, and after the model was registered anew.
+            if found is None or found[1] < generation:
                 call.fail(failure)
             elif refusal := self._refusal_to_load(model_id, found[1], ask):
                 call.fail(refusal)

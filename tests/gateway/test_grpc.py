@@ -317,3 +317,11 @@ def test_a_worker_that_cannot_start_is_tried_again(mesh, shared, tmp_path):
     wait_for(lambda: len(spread.events("a gateway worker died; starting another")) >= 2, 30)
     assert "one line of printable ASCII" in spread.events("a gateway worker failed")[0]["cause"]
     assert spread.stop() == 0
+
+
+def test_an_agent_never_answers_from_an_older_generation_than_was_asked_for(mesh):
+    # As when a call joins a read of the model that began before it was registered anew.
+    metadata = [("mm-model-id-bin", b"plain"), ("mesh-ask", "load"), ("mesh-generation", "9" * 12)]
+    with grpc.insecure_channel(mesh.pod.agent.address) as channel:
+        refused = failure(lambda: channel.unary_unary("/test.Echo/Any")(b"", metadata=metadata))
+    assert refused == ("UNAVAILABLE", "the model is not on this pod")
