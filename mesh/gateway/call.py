@@ -249,9 +249,9 @@ class Call:
         self._bytes_out += len(message)
         if self._path and self._response is None and self._head.method != STREAM:
             self._response = message  # it waits for its status, so that a death between is unseen
-        elif self._reply:
-            self._commit()
-            self._reply.send(message)
+        elif reply := self._reply:
+            self._commit()  # which may cancel the call, if the caller cannot take the headers
+            reply.send(message)
 
     def got_status(self, status: Status) -> None:
         send = self._send

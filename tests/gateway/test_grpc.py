@@ -325,3 +325,13 @@ def test_an_agent_never_answers_from_an_older_generation_than_was_asked_for(mesh
     with grpc.insecure_channel(mesh.pod.agent.address) as channel:
         refused = failure(lambda: channel.unary_unary("/test.Echo/Any")(b"", metadata=metadata))
     assert refused == ("UNAVAILABLE", "the model is not on this pod")
+
+
+def test_response_headers_that_the_caller_cannot_take_end_the_call_cleanly(mesh, shared):
+    logged = shared.server(access_log=True)  # so that it sends the request's id back
+    metadata = [("mm-model-id", "plain"), ("x-request-id", "x" * 3000)]
+    limits = [("grpc.max_metadata_size", 1000), ("grpc.absolute_max_metadata_size", 1000)]
+    with grpc.insecure_channel(logged.address, limits) as channel:
+        call = channel.unary_unary("/test.Echo/Any")
+        assert failure(lambda: call(b"", metadata=metadata))[0] == "RESOURCE_EXHAUSTED"
+    assert logged.metric("mesh_requests_in_flight") == 0 and "Traceback" not in logged.log
