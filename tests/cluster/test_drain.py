@@ -8,7 +8,7 @@ import pytest
 from mesh.proto.management_pb2 import RegisterModelRequest
 from tests.support import wait_for
 from tests.support.manifests import scripted_runtime, scripted_service
-from tests.support.mesh import Cluster
+from tests.support.mesh import Cluster, Role
 from tests.support.partition import Partition
 from tests.support.traffic import Traffic, answering_pid
 
@@ -135,3 +135,24 @@ def test_only_a_second_signal_cuts_a_drain_short(cluster):
         traffic.flows(100)
     assert server.holders("model") == [pod.id]
     assert pod.agent.stop() == 0
+
+
+def test_a_pod_that_is_cut_off_from_the_store_serves_as_it_drains_and_can_exit(cluster, etcd):
+    with Partition(etcd.endpoint) as link:
+        server, pod = serve(cluster, store=cluster.store.replace(etcd.endpoint, link.address))
+        link.cut()
+        with Traffic(answering_pid(server, "model", timeout=10)) as traffic:
+            pod.agent.signal(signal.SIGTERM)
+            wait_for(lambda: pod.agent.events("draining"))
+            traffic.flows()
+        assert pod.agent.stop() == 0
+
+
+@pytest.mark.parametrize("command", ["server", "agent"])
+def test_a_signal_ends_the_wait_for_a_store_that_is_not_there(tmp_path, etcd, command):
+    options = {"runtime": "any"} if command == "agent" else {"http_port": 0}
+    with Partition(etcd.endpoint) as link:
+        link.cut()
+        with Role(tmp_path, command, store=f"etcd://{link.address}", **options) as role:
+            wait_for(lambda: role.events("waiting for the store"))
+            assert role.stop() == 0
