@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from mesh.api.objects import RUNTIMES, SERVICES, names_of, render, table_of
+from mesh.core.records import PodState
 from mesh.core.view import Change
 from mesh.proto import registry_pb2 as pb
 from mesh.registry.registry import Registry
@@ -25,7 +26,7 @@ class Watch:
         self._runtimes: set[str] = set()
         self._everything = True
         # By runtime, all that its pods mean to a model with no copy on them.
-        self._facts: dict[str, set[tuple[str, int, str]]] = {}
+        self._facts: dict[str, set[tuple[PodState, int, str]]] = {}
         self._sent: dict[tuple[str, str], int] = {}
         self._wake = asyncio.Event()
 
