@@ -90,3 +90,6 @@ def test_a_namespace_moves_over_from_modelmesh_and_back(tmp_path):
             wait_for(lambda: home.list("deployment").keys() == left)
             assert home.list("service").keys() == {"mesh-etcd", "modelmesh-serving"}
             assert home.status("iris") == last
+
+        cluster.kubectl("apply", "--server-side", "--force-conflicts", "-k", DEPLOY / "crds")
+        assert home.get("isvc", "iris")["spec"] == service("iris", "size=10", "script")["spec"]

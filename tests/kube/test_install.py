@@ -189,6 +189,21 @@ def test_settings_apply_live_and_bad_ones_change_nothing(alone, nowhere):
         assert "/pvc_mounts/models" in str(wait_for(lambda: alone.get("deployment", f"{HOME}-new")))
 
 
+def test_with_allow_any_pvc_a_services_claim_is_mounted_in_the_runtimes_that_fit(alone, nowhere):
+    def mounted(name):
+        return "/pvc_mounts/own" in str(alone.get("deployment", f"{HOME}-{name}"))
+
+    storage = {"accessModes": ["ReadOnlyMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    alone.apply(manifest("v1", "PersistentVolumeClaim", "own", spec=storage))
+    alone.apply(service("s", "pvc://own/model", "python"))
+    with Controller(alone, nowhere, f"--namespace={alone.name}"):
+        wait_for(lambda: alone.list("deployment").keys() == runtime_deployments(*DEFAULTS))
+        assert not mounted("mesh-builtin")
+        alone.configure(allowAnyPVC=True)
+        wait_for(lambda: mounted("mesh-builtin"))
+        assert not mounted("triton-2.x")
+
+
 def test_a_standby_takes_over_and_a_deposed_leader_stops(alone, nowhere):
     flags = nowhere, f"--namespace={alone.name}"
     with Controller(alone, *flags) as first:

@@ -65,6 +65,11 @@ class Node:
 
     def __exit__(self, *_):
         self.stopping.set()
+        # An agent whose models have nowhere to go would serve out its whole grace period.
+        for pod in list(self.pods.values()):
+            for container in pod.containers if pod.deleted.is_set() else ():
+                with suppress(docker.errors.APIError):
+                    container.docker.kill()
         self._pool.shutdown()
         self.direct.close()
         self.check()
