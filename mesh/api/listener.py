@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -31,7 +32,7 @@ async def serve_api(
             handlers(ModelMeshService(registry, tuning), theirs),
         ]
     )
-    stock = [health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR]
+    stock: list[Any] = [health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR]
     for file in stock:
         POOL.AddSerializedFile(file.serialized_pb)
     files = [registry_pb2.DESCRIPTOR, management_pb2.DESCRIPTOR, inference_pb2.DESCRIPTOR, *stock]
