@@ -3,15 +3,13 @@
 The model server loads at once, so that the figures are the mesh's own.
 """
 
-import contextlib
-import json
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.tools import Figure
 from tests.support import wait_for
 from tests.support.kube import DEPLOY, Cluster, service
 from tests.support.kube_mesh import ServedNamespace
@@ -22,21 +20,21 @@ _SERVICES = 1000
 _QUIET_S = 20
 
 
-def measure() -> dict[str, float]:
+def measure():
     with (
-        contextlib.redirect_stdout(sys.stderr),  # the processes' logs
         tempfile.TemporaryDirectory() as folder,
         Cluster(folder) as cluster,
     ):
         cluster.install(DEPLOY / "overlays/quickstart")
         with ServedNamespace(cluster.namespace("modelmesh-serving"), Path(folder)) as served:
             delays_s = [_pod_ready_to_ready_s(served, f"late-{index}") for index in range(_PODS)]
-            return {
-                "pod_ready_to_ready_s": statistics.median(delays_s),
-                "pod_ready_to_ready_max_s": max(delays_s),
-                "converge_1000_services_s": _converge_s(served),
-                "writes_afterwards": _writes_while_quiet(served),
-            }
+            detail = f"the slowest of {_PODS}; the median is {statistics.median(delays_s):.2f} s"
+            yield Figure("Kubernetes: from pod ready to `Ready`", max(delays_s), "s", detail, 1)
+            yield Figure(
+                "Kubernetes: 1,000 services converge", _converge_s(served), "s", at_most=60
+            )
+            writes = _writes_while_quiet(served)
+            yield Figure("Kubernetes: writes once they have", writes, "", "in 20 s", at_most=0)
 
 
 def _pod_ready_to_ready_s(served: ServedNamespace, name: str) -> float:
@@ -86,7 +84,3 @@ def _writes_while_quiet(served: ServedNamespace) -> float:
     before = served.controller.metric("mesh_controller_writes_total")
     time.sleep(_QUIET_S)
     return served.controller.metric("mesh_controller_writes_total") - before
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))

@@ -7,7 +7,8 @@ into etcd. The one real agent serves the model whose latency is measured.
 import asyncio
 import contextlib
 import itertools
-import threading
+import subprocess
+import tempfile
 import time
 
 import msgspec
@@ -30,6 +31,7 @@ from tests.support import wait_for
 from tests.support.manifests import scripted_runtime
 
 PODS, SIZE = 100, 10**6
+PROBE_S = 45
 
 
 async def fill(url, count):
@@ -54,18 +56,16 @@ async def fill(url, count):
 @contextlib.contextmanager
 def longest_pause(server):
     """The slowest of a stream of liveness calls, which is an upper bound on any pause."""
-    stop, slowest = threading.Event(), [0.0]
-
-    def probe():
-        with caller(server.address, "/inference.GRPCInferenceService/ServerLive") as live:
-            while not stop.wait(0.005):
-                slowest[0] = max(slowest[0], median_ms(live, [b""]))
-
-    thread = threading.Thread(target=probe)
-    thread.start()
-    yield slowest
-    stop.set()
-    thread.join()
+    slowest, url = [], f"http://{server.address}/inference.GRPCInferenceService/ServerLive"
+    with tempfile.NamedTemporaryFile() as body, tempfile.NamedTemporaryFile("r") as log:
+        body.write(bytes(5))
+        body.flush()
+        options = [f"-d{body.name}", f"--log-file={log.name}", "-Hcontent-type:application/grpc"]
+        argv = ["h2load", "--rps=200", f"--duration={PROBE_S}", *options, url]
+        with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as probe:
+            yield slowest
+            assert probe.poll() is None, "the work outlasted the probe"
+        slowest.append(max(int(line.split()[2]) for line in log) / 1000)
 
 
 def restart(cluster):

@@ -20,7 +20,6 @@ from mesh.transport import Endpoint, Fault, Head, Metadata, Reply, Request, Stat
 # A stream that waits for its model is slowed down once it has sent this much.
 _HOLD_AT_BYTES = 1024 * 1024
 _OURS = {hop.MODEL_HEADER, hop.ASK_HEADER, hop.GENERATION_HEADER, hop.TOKEN_HEADER}
-_CODES = {code: code.name for code in Code}
 
 
 def verdict(verdict: Verdict, message: str, code: Code = Code.UNAVAILABLE) -> Status:
@@ -157,11 +156,10 @@ class Call:
     def answered(self, status: Status) -> None:
         lane = self.lane
         assert lane
-        if status.code is Code.OK:
+        if not status.code and not lane.slot.answered:
             self._flow.holdings.answered(lane.slot)
-        labels = (self._head.method.rpartition("/")[2], _CODES[status.code])
-        metrics.INVOKE.observe((time.monotonic() - self.since) * 1000, labels)
-        if status.code is not Code.OK:
+        metrics.INVOKED.add((self._head.method, status.code, time.monotonic() - self.since))
+        if status.code:
             status = self._explain(status, lane)
         self._close()
         self._tell(status)

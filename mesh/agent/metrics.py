@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from mesh.core.cache import Cache
-from mesh.telemetry.metrics import Counter, Gauge, Histogram
+from mesh.errors import Code
+from mesh.telemetry.metrics import Counter, Deferred, Gauge, Histogram
 
 _AGES_MS = [seconds * 1000 for seconds in (30, 300, 900, 3600, 14400, 43200, 86400)]
 _AGES_MS += [days * 86_400_000 for days in (7, 30, 90)]
@@ -34,6 +35,14 @@ LOAD_FAILURES = Counter("modelmesh_loadmodel_failure", "Loads that failed.")
 UNLOAD_FAILURES = Counter("modelmesh_unloadmodel_failure", "Unloads that were given up.")
 UNLOAD_RETRIES = Counter("modelmesh_unloadmodel_attempt_failure", "Failed attempts to unload.")
 SERVER_DEATHS = Counter("mesh_model_server_deaths_total", "Times that a model server went away.")
+
+
+def _record(call: tuple[str, Code, float]) -> None:
+    method, code, took_s = call
+    INVOKE.observe(took_s * 1000, (method.rpartition("/")[2], code.name))
+
+
+INVOKED = Deferred(_record)
 
 
 def _oldest_use(cache: Cache) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -167,4 +168,6 @@ def _run(
             await role(stop)
 
     configure_logging(settings.log_level, settings.log_format)
+    # Calls in flight are many short-lived objects, and the default looks at them far too often.
+    gc.set_threshold(10_000)
     uvloop.run(main())

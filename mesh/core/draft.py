@@ -14,6 +14,8 @@ from mesh.core.view import View
 from mesh.store.protocol import Compare, Delete, DeletePrefix, Op, Put
 
 _MAX_NOTE_CHARS = 1000
+# A key can take two of a transaction's 128 operations.
+_MAX_JOINT_KEYS = 60
 
 
 class Draft:
@@ -56,6 +58,22 @@ class Draft:
 
     def note(self, reason: str, model: str = "", pod: str = "", message: str = "") -> None:
         self._events.append(Event(self.now, reason, model, pod, message[:_MAX_NOTE_CHARS]))
+
+    def absorb(self, other: "Draft") -> bool:
+        """Takes in another draft, unless either writes what the other relies on."""
+        shared = self.compares.keys() & other.compares.keys()
+        if any(
+            key in self.writes or key in other.writes or self.compares[key] != other.compares[key]
+            for key in shared
+        ):
+            return False
+        if self.compares and len(self.compares) + len(other.compares) > _MAX_JOINT_KEYS:
+            return False
+        self.compares |= other.compares
+        self.writes |= other.writes
+        self._prefixes += other._prefixes
+        self._events += other._events
+        return True
 
     def ops(self) -> list[Op]:
         ops: list[Op] = [

@@ -38,6 +38,14 @@ class Verdict(StrEnum):
 
 
 @lru_cache(maxsize=4096)
+def asking(model_id: str, generation: int, ask: Ask) -> tuple[tuple[str, str], ...]:
+    return (
+        (MODEL_HEADER, to_binary_header(model_id)),
+        (ASK_HEADER, ask.value),
+        (GENERATION_HEADER, str(generation)),
+    )
+
+
 def to_binary_header(text: str) -> str:
     return b64encode(text.encode()).decode().rstrip("=")
 

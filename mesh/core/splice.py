@@ -13,9 +13,9 @@ MAX_FIELDS = 65536
 
 
 def read_string(message: bytes, path: Sequence[int]) -> str:
-    for number in path[:-1]:
-        message = b"".join(message[start:end] for _, start, end in _find(message, number))
-    found = _find(message, path[-1])
+    found = _find(message, path[0])
+    if len(path) > 1:
+        return read_string(b"".join(message[start:end] for _, start, end in found), path[1:])
     try:
         return message[found[-1][1] : found[-1][2]].decode() if found else ""
     except UnicodeDecodeError:
@@ -27,7 +27,7 @@ def write_string(message: bytes, path: Sequence[int], value: bytes) -> bytes:
     if len(path) > 1:
         inner = b"".join(message[start:end] for _, start, end in found)
         value = write_string(inner, path[1:], value)
-    parts: list[bytes | memoryview] = [_varint(path[0] << 3 | 2), _varint(len(value)), value]
+    parts: list[bytes | memoryview] = [_field(path[0], value)]
     whole, position = memoryview(message), 0
     for tag_start, _, end in found:
         parts.append(whole[position:tag_start])
@@ -78,6 +78,12 @@ def _read_varint(data: bytes, position: int) -> tuple[int, int]:
         if data[position - 1] < 0x80:
             return value, position
     raise _malformed("a number is too long")
+
+
+def _field(number: int, value: bytes) -> bytes:
+    if number < 16 and len(value) < 0x80:  # nearly always
+        return b"%c%c%b" % (number << 3 | 2, len(value), value)
+    return _varint(number << 3 | 2) + _varint(len(value)) + value
 
 
 def _varint(value: int) -> bytes:

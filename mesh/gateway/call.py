@@ -38,9 +38,7 @@ _LOOK_AGAIN_S = 1
 # Each kept message costs this much besides its bytes.
 _OVERHEAD_BYTES = 64
 
-_FRESH = Tried()
-_CODES = {code: code.name for code in Code}
-_HIT, _MISS = ("hit",), ("miss",)
+_ANY, _FRESH = Names.ANY, Tried()
 
 log = structlog.get_logger()
 
@@ -48,20 +46,13 @@ log = structlog.get_logger()
 class Call:
     """The caller's `Request`."""
 
-    # Defaults live on the class: most calls never change most of them.
-    _name = ""
-    _names = Names.ANY
-    _target: Resolved | None = None
-    _request: Request | None = None
-    _send: Send | None = None
-    _tried = _FRESH
-    _attempts = _replays = _kept_bytes = _bytes_in = _bytes_out = 0
-    _ended = _held = _synced = _lost_once = _committed = _holding_caller = _over = False
-    _parked_at = 0.0
-    _timer: asyncio.Handle | None = None
-    _response_headers: Metadata = ()
-    _response: bytes | None = None
-    _request_id = ""
+    __slots__ = (
+        *("_attempts", "_bytes_in", "_bytes_out", "_committed", "_ended", "_head", "_headers"),
+        *("_held", "_holding_caller", "_kept", "_kept_bytes", "_lost_once", "_name", "_names"),
+        *("_over", "_parked_at", "_path", "_replays", "_reply", "_request", "_request_id"),
+        *("_response", "_response_headers", "_scope", "_send", "_shared", "_started", "_synced"),
+        *("_target", "_timer", "_tried", "_hit"),
+    )
 
     def __init__(self, shared: Shared, head: Head, reply: Reply, scope: frozenset[str] | None):
         self._shared, self._head, self._scope = shared, head, scope
@@ -71,6 +62,17 @@ class Call:
         self._path = NAME_PATHS.get(head.method)
         # None once there are too many to send again.
         self._kept: list[bytes] | None = []
+        self._name = self._request_id = ""
+        self._names, self._tried, self._parked_at = _ANY, _FRESH, 0.0
+        self._attempts = self._replays = self._kept_bytes = self._bytes_in = self._bytes_out = 0
+        self._ended = self._held = self._holding_caller = self._committed = self._over = False
+        self._synced = self._lost_once = self._hit = False
+        self._target: Resolved | None = None
+        self._send: Send | None = None
+        self._request: Request | None = None
+        self._timer: asyncio.Handle | None = None
+        self._response_headers: Metadata = ()
+        self._response: bytes | None = None
         shared.calls += 1
         if shared.access_log:
             self._identify()
@@ -123,7 +125,8 @@ class Call:
         try:
             if not name:
                 name, self._names = self._headers.name()
-            check_scope(self._scope, name)
+            if self._scope is not None:
+                check_scope(self._scope, name)
         except MeshError as error:
             return self._fail(error.code, error.message)
         self._name = name
@@ -163,7 +166,7 @@ class Call:
             return shared.after_sync(self._route_synced)
         choice = route(view, target.model_id, self._tried, pods.down, pods.calls, time.time())
         if not self._attempts and not self._parked_at:
-            metrics.LOOKUPS.inc(_HIT if type(choice) is Send and choice.hit else _MISS)
+            self._hit = type(choice) is Send and choice.hit
         if isinstance(choice, Send):
             self._attempt(target.model_id, choice)
         elif isinstance(choice, Wait):
@@ -190,13 +193,8 @@ class Call:
         self._attempts += 1
         if self._attempts > _MAX_ATTEMPTS:
             return self._fail(Code.UNAVAILABLE, "the model kept moving between pods: try again")
-        metadata = (
-            (hop.MODEL_HEADER, hop.to_binary_header(model_id)),
-            (hop.ASK_HEADER, send.ask.value),
-            (hop.GENERATION_HEADER, str(send.generation)),
-            *pods.credentials(),
-            *self._headers.passed,
-        )
+        metadata = hop.asking(model_id, send.generation, send.ask) + pods.credentials()
+        metadata += self._headers.passed
         pods.calls[send.pod_id] += 1
         self._send, endpoint = send, pods.endpoint(send.pod.address)
         self._request = request = endpoint.open(
@@ -258,7 +256,7 @@ class Call:
         assert send
         self._request = self._send = None
         self._shared.pods.calls[send.pod_id] -= 1
-        if status.code is not Code.OK:
+        if status.code:
             verdict = dict(status.trailers).get(hop.VERDICT_TRAILER)
             if status.fault:
                 self._shared.pods.mark_down(send.pod_id, send.pod, status.message)
@@ -337,27 +335,26 @@ class Call:
         self._over, shared, target = True, self._shared, self._target
         shared.calls -= 1
         self._forget()
-        self._unpark()
+        if self._timer:
+            self._unpark()
         if self._request and self._send:
             self._request.cancel()
             shared.pods.calls[self._send.pod_id] -= 1
             self._request = None
 
-        took_ms, outcome = (time.monotonic() - self._started) * 1000, _CODES[code]
-        labels = (self._head.method.rpartition("/")[2], outcome)
-        metrics.REQUESTS.observe(took_ms, labels)
-        metrics.REQUEST_SIZE.observe(self._bytes_in, labels)
-        metrics.RESPONSE_SIZE.observe(self._bytes_out, labels)
-        if target:
-            metrics.BY_MODEL.inc((self._name, outcome))
+        method, took_ms = self._head.method, (time.monotonic() - self._started) * 1000
+        name = self._name if target else ""
+        metrics.FINISHED.add(
+            (method, code, took_ms, self._bytes_in, self._bytes_out, name, self._hit)
+        )
         if shared.access_log:
             log.info(
                 "request",
                 request_id=self._request_id,
-                method=labels[0],
+                method=method.rpartition("/")[2],
                 name=self._name[:600],
                 model=target.model_id if target else None,
-                code=outcome,
+                code=code.name,
                 ms=round(took_ms, 2),
             )
 

@@ -48,7 +48,7 @@ class Gateway:
         max_message_bytes: int,
         access_log: bool = False,
     ) -> None:
-        self.max_message_bytes = max_message_bytes
+        self.max_message_bytes, self.max_call_bytes = max_message_bytes, tuning.max_call_bytes
         self._shared = Shared(registry, pods, tuning, max_message_bytes, access_log, self._mirror)
         self._mirrored = 0
         pods.on_up = self._shared.wake
@@ -70,11 +70,11 @@ class Gateway:
 
     def open(self, head: Head, reply: Reply, scope: frozenset[str] | None = None) -> Request:
         shared = self._shared
+        if head.method in _ANSWERED_HERE:
+            return _Local(shared, reply, lambda message: self._answer(head, message, scope))
         if shared.calls >= shared.tuning.max_calls:
             status = Status(Code.RESOURCE_EXHAUSTED, "the gateway has too many requests: try again")
             return refuse(reply, status)
-        if head.method in _ANSWERED_HERE:
-            return _Local(shared, reply, lambda message: self._answer(head, message, scope))
         return Call(shared, head, reply, scope)
 
     async def model_ready(self, name: str, names: Names = Names.ANY) -> bool | None:

@@ -1,6 +1,7 @@
 """What a gateway measures. The `modelmesh_` names are the ones that existing dashboards query."""
 
-from mesh.telemetry.metrics import MESSAGE_BYTES, Counter, Gauge, Histogram
+from mesh.errors import Code
+from mesh.telemetry.metrics import MESSAGE_BYTES, Counter, Deferred, Gauge, Histogram
 
 _CALL = ("method", "code")
 
@@ -19,3 +20,17 @@ MIRRORED = Counter(
 )
 PARKED = Gauge("mesh_parked_requests", "Calls that are waiting for a pod.")
 IN_FLIGHT = Gauge("mesh_requests_in_flight", "Calls in the gateway, parked ones too.")
+
+
+def _record(call: tuple[str, Code, float, int, int, str, bool]) -> None:
+    method, code, took_ms, bytes_in, bytes_out, name, hit = call
+    labels = (method.rpartition("/")[2], code.name)
+    REQUESTS.observe(took_ms, labels)
+    REQUEST_SIZE.observe(bytes_in, labels)
+    RESPONSE_SIZE.observe(bytes_out, labels)
+    if name:  # it resolved, so callers cannot invent series
+        BY_MODEL.inc((name, labels[1]))
+        LOOKUPS.inc(("hit" if hit else "miss",))
+
+
+FINISHED = Deferred(_record)

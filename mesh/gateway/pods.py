@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 import structlog
@@ -31,7 +31,7 @@ class Pods:
         # Agents in this process, by address. Calls to them skip the socket.
         self.local: dict[str, Endpoint] = {}
         self.down: set[str] = set()  # incarnations
-        self.calls: Counter[str] = Counter()  # in flight, by pod
+        self.calls: defaultdict[str, int] = defaultdict(int)  # in flight, by pod
         self.on_up: Callable[[], None] = lambda: None
         self._view, self._transport, self._tls, self.peer_token = view, transport, tls, peer_token
         self._channels: dict[str, Channel] = {}

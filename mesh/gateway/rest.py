@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from aiohttp import web
@@ -90,6 +90,7 @@ def _constant(body: object) -> Handler:
 class _Rest:
     def __init__(self, gateway: Gateway, guard: Guard) -> None:
         self._gateway, self._guard = gateway, guard
+        self._body_bytes = 0
         self._dropped = _HOP_HEADERS | {"authorization"} if guard.tokens else _HOP_HEADERS
 
     async def server_metadata(self, request: web.Request) -> web.Response:
@@ -113,6 +114,20 @@ class _Rest:
 
     async def infer(self, request: web.Request) -> web.Response:
         name, version = self._target(request)
+        # A body takes memory before the gateway sees its call. Of unknown size, it may be any.
+        limit, size_bytes = self._gateway.max_message_bytes, request.content_length
+        if size_bytes is None or size_bytes > limit or "Content-Encoding" in request.headers:
+            size_bytes = limit
+        if self._body_bytes + size_bytes > self._gateway.max_call_bytes:
+            message = "the gateway holds too many bytes of requests"
+            raise MeshError(Code.RESOURCE_EXHAUSTED, message)
+        self._body_bytes += size_bytes
+        try:
+            return await self._infer(request, name, version)
+        finally:
+            self._body_bytes -= size_bytes
+
+    async def _infer(self, request: web.Request, name: str, version: str) -> web.Response:
         length = request.headers.get(_HEADER_LENGTH)
         if length is not None and not re.fullmatch("[0-9]{1,12}", length):
             raise MeshError(Code.INVALID_ARGUMENT, f"{_HEADER_LENGTH} must be a number of bytes")
@@ -149,7 +164,7 @@ class _Rest:
         if len(data) > limit:
             text = f"the request is {len(data)} bytes as tensors, over the limit of {limit}"
             raise web.HTTPRequestEntityTooLarge(limit, len(data), text=text)
-        metadata = self._passed(tuple((key.lower(), v) for key, v in request.headers.items()))
+        metadata = self._passed(request.headers.items())
         answer = await call_unary(self._gateway, Head(OIP + method, metadata), data)
         if answer.status.code:
             raise MeshError(answer.status.code, answer.status.message)
@@ -160,12 +175,11 @@ class _Rest:
         except DecodeError:
             raise MeshError(Code.INTERNAL, "the model server's answer is malformed") from None
 
-    def _passed(self, headers: Metadata) -> Metadata:
-        return tuple(
-            (key, value)
-            for key, value in headers
-            if key not in self._dropped
-            and _HEADER_NAME.fullmatch(key)
-            and value.isascii()
-            and value.isprintable()
-        )
+    def _passed(self, headers: Iterable[tuple[str, str]]) -> Metadata:
+        passed: Metadata = ()
+        for name, value in headers:
+            if (name := name.lower()) in self._dropped or not _HEADER_NAME.fullmatch(name):
+                continue
+            if value.isascii() and value.isprintable():
+                passed += ((name, value),)
+        return passed

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import NoReturn, TypeVar
 
 import structlog
@@ -14,6 +14,7 @@ from mesh.core.draft import Draft
 from mesh.core.tables import FORMAT_KEY, HEAD_KEY, ONLY
 from mesh.core.view import Change, View
 from mesh.errors import MeshError
+from mesh.registry.commits import Commits
 from mesh.registry.formats import VERSION, ensure_format
 from mesh.registry.mirror import Mirror
 from mesh.registry.tasks import background
@@ -51,6 +52,7 @@ class Registry:
         self.view = View()
         self.mirror = Mirror(store, self.view)
         self._format_changed = asyncio.Event()
+        self._commits = Commits(lambda draft: self._txn(draft.compares.values(), draft.ops()))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -61,7 +63,10 @@ class Registry:
                 await self.mirror.until(lambda: True)
                 # Spares every later collection a walk over what was just loaded.
                 gc.freeze()
-                yield
+                try:
+                    yield
+                finally:
+                    await self._commits.errands.cancel()
 
     async def sync(self) -> None:
         """Returns once the view shows every write that was answered before the call."""
@@ -78,7 +83,7 @@ class Registry:
                 result = plan(draft)
             except MeshError:
                 # A refusal, too, stands only if what it was based on is current.
-                if (await self._txn(draft, [])).succeeded:
+                if (await self._txn(draft.compares.values(), [])).succeeded:
                     raise
             else:
                 if await self.commit(draft):
@@ -89,21 +94,18 @@ class Registry:
         raise Unavailable("too many others are changing the same records: try again")
 
     async def commit(self, draft: Draft, fence: Sequence[Compare] = ()) -> bool:
-        ops = draft.ops()
-        outcome = await self._txn(draft, ops, fence)
-        if outcome.succeeded and ops:
+        draft.compares |= {compare.key: compare for compare in fence}
+        outcome = await self._commits.add(draft)
+        if outcome.succeeded and draft.writes:
             committed = time.monotonic()
             await self.mirror.reach(outcome.revision)
             WATCH_LAG.observe((time.monotonic() - committed) * 1000)
         return outcome.succeeded
 
-    def _txn(
-        self, draft: Draft, ops: Sequence[Op], fence: Sequence[Compare] = ()
-    ) -> Awaitable[Outcome]:
+    def _txn(self, compares: Iterable[Compare], ops: Sequence[Op]) -> Awaitable[Outcome]:
         format = self.view.format.get(ONLY)
         revision = self.view.format.revision(ONLY) if format and format.version == VERSION else -1
-        compares = [*draft.compares.values(), *fence, Compare(FORMAT_KEY, "modified", revision)]
-        return self.store.txn(compares, ops)
+        return self.store.txn([*compares, Compare(FORMAT_KEY, "modified", revision)], ops)
 
     def _watch_format(self, change: Change) -> None:
         if change.table is self.view.format:

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from typing import Any, Generic, TypeVar
 
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
@@ -39,6 +40,7 @@ MESSAGE_BYTES = tuple(128 * 4**n for n in range(8))
 # Callers choose method and model names, so series beyond the cap share the label "_other".
 MAX_SERIES = 500
 
+T = TypeVar("T")
 Labels = tuple[str, ...]
 Snapshot = dict[str, list[tuple[Labels, list[float]]]]
 
@@ -135,18 +137,48 @@ class Histogram(_Family):
         return [family]
 
 
+class Deferred(Generic[T]):
+    """Observations kept as they come, and recorded a batch at a time or at the next scrape.
+
+    A lone call runs on cold caches, where recording costs ten times what it does in a loop.
+    """
+
+    def __init__(self, record: Callable[[T], None]) -> None:
+        self._record = record
+        self._pending: list[T] = []
+        _deferred.append(self)
+
+    def add(self, observation: T) -> None:
+        self._pending.append(observation)
+        if len(self._pending) >= 128:
+            self.flush()
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        for observation in pending:
+            self._record(observation)
+
+
 _families: list[_Family] = []
+_deferred: list[Deferred[Any]] = []
 
 # The latest snapshot from each gateway worker process, added to our own figures at a scrape.
 from_workers: dict[int, Snapshot] = {}
 
 
+def _flush() -> None:
+    for each in _deferred:
+        each.flush()
+
+
 def snapshot() -> Snapshot:
+    _flush()
     return {family.name: list(family.current().items()) for family in _families}
 
 
 def exposition() -> bytes:
     """The text format. prometheus_client has a counter end in `_total` or be untyped."""
+    _flush()
     text = generate_latest()
     for family in _families:
         if isinstance(family, Counter) and not family.name.endswith("_total"):

@@ -202,12 +202,11 @@ class ClientCall(Call):
 
     def begin(self, link: ClientLink) -> None:
         head, channel = self._head, self._channel
-        fields = wire.sendable(head.metadata) if head.metadata else []
-        if head.deadline is not None:
-            fields.append(("grpc-timeout", _timeout(head.deadline - monotonic())))
         block = _request_start(channel.scheme, channel.authority, head.method)
-        if fields:
-            block += encode(fields)
+        for field in head.metadata:
+            block += _common_field(field) if len(field[0]) + len(field[1]) < 256 else _field(field)
+        if head.deadline is not None:
+            block += encode([("grpc-timeout", _timeout(head.deadline - monotonic()))])
         if len(block) > link.peer_header_bytes:
             self.fail(wire.HEADERS_TOO_LARGE)
         else:
@@ -332,6 +331,13 @@ def _request_start(scheme: str, authority: str, method: str) -> bytes:
             ("te", "trailers"),
         ]
     )
+
+
+def _field(field: tuple[str, str]) -> bytes:
+    return encode(wire.sendable((field,)))
+
+
+_common_field = lru_cache(4096)(_field)
 
 
 def _timeout(left_s: float) -> str:
