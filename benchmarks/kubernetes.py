@@ -3,6 +3,7 @@
 The model server loads at once, so that the figures are the mesh's own.
 """
 
+import json
 import statistics
 import tempfile
 import time
