@@ -197,9 +197,10 @@ class Launcher:
                 and isinstance(each.spec, ServiceSpec)
                 and objects.fits(each.spec, runtime)
             )
-        # A pod that names a missing claim never starts.
         return {
-            each for each in claims if cluster.get("PersistentVolumeClaim", site.namespace, each)
+            each
+            for each in claims
+            if runtime_pods.is_mountable(cluster.get("PersistentVolumeClaim", site.namespace, each))
         }
 
 

@@ -57,6 +57,13 @@ def deployment_name(site: Site, runtime: str) -> str:
     return shared.short_name(f"{site.service}-{runtime}")
 
 
+def is_mountable(claim: Manifest | None) -> bool:
+    """A pod never starts if its claim is missing, lost or being deleted."""
+    if not claim or claim["metadata"].get("deletionTimestamp"):
+        return False
+    return bool(claim.get("status", {}).get("phase") != "Lost")
+
+
 def runtime_objects(
     site: Site,
     runtime: Manifest,

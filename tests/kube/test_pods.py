@@ -5,7 +5,7 @@ from mesh.kube import credentials
 from mesh.kube.config import parse_config
 from mesh.kube.declared import declare
 from mesh.kube.defaults import default_runtimes
-from mesh.kube.runtime_pods import runtime_objects
+from mesh.kube.runtime_pods import is_mountable, runtime_objects
 from mesh.kube.server_pods import server_objects, service
 from mesh.kube.site import Site
 from tests.support.manifests import runtime
@@ -141,3 +141,17 @@ def test_modelmeshs_settings_reach_the_servers_and_the_service():
 def test_broken_storage_entries_do_not_hide_a_claim():
     entries = {"a": b'{"type": "pvc", "name": "m"}', "b": b"{", "c": b"[]", "d": b"\xff"}
     assert credentials.storage_claims(entries) == {"m"}
+
+
+@pytest.mark.parametrize(
+    ("claim", "mountable"),
+    [
+        (None, False),
+        ({"metadata": {}, "status": {"phase": "Bound"}}, True),
+        ({"metadata": {}, "status": {"phase": "Pending"}}, True),  # may be waiting for its pod
+        ({"metadata": {}, "status": {"phase": "Lost"}}, False),
+        ({"metadata": {"deletionTimestamp": "now"}, "status": {"phase": "Bound"}}, False),
+    ],
+)
+def test_a_claim_that_would_keep_pods_from_starting_is_not_mounted(claim, mountable):
+    assert is_mountable(claim) is mountable
