@@ -9,6 +9,9 @@ from mesh.resources.specs import Manifest
 
 # Clients keep calling a stopping server until they hear that it has left the Service.
 _SHUTDOWN_DELAY_S = 5
+# From a headless Service they hear it by DNS, whose answers many clusters cache for this long.
+_DNS_CACHE_S = 30
+_STOP_S = 40
 
 
 def service(site: Site) -> Manifest:
@@ -51,6 +54,10 @@ def _ports(site: Site) -> dict[str, int]:
     return grpc | ({"http": rest.port} if rest.enabled else {})
 
 
+def _shutdown_delay_s(site: Site) -> int:
+    return _SHUTDOWN_DELAY_S + (_DNS_CACHE_S if site.config.headless_service else 0)
+
+
 def _deployment(site: Site, replicas: int) -> Manifest:
     selector = site.selector("server")
     container = shared.role_container(
@@ -59,7 +66,7 @@ def _deployment(site: Site, replicas: int) -> Manifest:
     pod = shared.pod_spec(site, selector) | {
         "containers": [container],
         "volumes": shared.role_volumes(site, TOKENS, PEER_TOKEN),
-        "terminationGracePeriodSeconds": 45,
+        "terminationGracePeriodSeconds": _shutdown_delay_s(site) + _STOP_S,
     }
     metadata = {"labels": selector, "annotations": shared.pod_annotations(site)}
     spec = {
@@ -78,7 +85,7 @@ def _flags(site: Site) -> Iterator[str]:
     yield f"--tokens-file=/etc/mesh/credentials/{TOKENS}"
     yield f"--pods-per-runtime={config.pods_per_runtime}"
     yield f"--scale-to-zero-after={idle.grace_period_seconds if idle.enabled else -1}"
-    yield f"--shutdown-delay={_SHUTDOWN_DELAY_S}"
+    yield f"--shutdown-delay={_shutdown_delay_s(site)}"
     if config.open_inference:
         yield "--open-inference"
     if config.enable_access_logging:

@@ -155,3 +155,11 @@ def test_broken_storage_entries_do_not_hide_a_claim():
 )
 def test_a_claim_that_would_keep_pods_from_starting_is_not_mounted(claim, mountable):
     assert is_mountable(claim) is mountable
+
+
+@pytest.mark.parametrize(("headless", "delay_s"), [(True, 35), (False, 5)])
+def test_a_stopping_server_outlasts_cached_dns_answers_that_name_it(headless, delay_s):
+    (deployment,) = server_objects(site(f"headlessService: {headless}"), 0)
+    pod = deployment["spec"]["template"]["spec"]
+    assert f"--shutdown-delay={delay_s}" in pod["containers"][0]["args"]
+    assert pod["terminationGracePeriodSeconds"] > delay_s + 20
