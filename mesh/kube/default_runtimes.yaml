@@ -65,6 +65,7 @@
     multiModel: true
     protocolVersions: [grpc-v2]
     supportedModelFormats:
+      - {name: keras, version: "2", autoSelect: true, priority: 1}
       - {name: onnx, version: "1", autoSelect: true, priority: 1}
       - {name: pytorch, version: "1", autoSelect: true, priority: 1}
       - {name: tensorflow, version: "1", autoSelect: true, priority: 1}

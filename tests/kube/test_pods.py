@@ -1,6 +1,7 @@
 import pytest
 
 from mesh import resources
+from mesh.core.constraints import constraints_of, select
 from mesh.kube import credentials
 from mesh.kube.config import parse_config
 from mesh.kube.declared import declare
@@ -163,3 +164,16 @@ def test_a_stopping_server_outlasts_cached_dns_answers_that_name_it(headless, de
     pod = deployment["spec"]["template"]["spec"]
     assert f"--shutdown-delay={delay_s}" in pod["containers"][0]["args"]
     assert pod["terminationGracePeriodSeconds"] > delay_s + 20
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [
+        ("mlserver-1.x", "sklearn:0 xgboost:1 lightgbm:3"),
+        ("triton-2.x", "keras:2 onnx:1 pytorch:1 tensorflow:1 tensorflow:2 tensorrt:7"),
+    ],
+)
+def test_the_default_runtimes_take_the_formats_of_their_namesakes_in_modelmesh(name, formats):
+    specs = map(resources.parse, default_runtimes("ServingRuntime"))
+    runtimes = {spec.name: constraints_of(spec) for spec in specs}
+    assert {select(f"mt:{each}|pv:grpc-v2", runtimes) for each in formats.split()} == {(name,)}
