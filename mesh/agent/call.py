@@ -113,7 +113,6 @@ class Call:
                 self.send(message)
         if self._ended:
             request.end()
-        return None
 
     def send(self, message: bytes) -> None:
         if self.over:
@@ -132,7 +131,6 @@ class Call:
         self._flow.waiting_bytes += len(message) + 64
         if self._buffered_bytes > _HOLD_AT_BYTES and self.reply:
             self.reply.hold(True)
-        return None
 
     def end(self) -> None:
         self._ended = True

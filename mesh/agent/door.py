@@ -154,7 +154,6 @@ class Door:
             lane.waiting[call] = None
         else:
             call.start()
-        return None
 
     def _lane(self, slot: Slot) -> Lane:
         if slot not in self._lanes:

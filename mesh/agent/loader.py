@@ -136,7 +136,6 @@ class Loader:
             size_bytes = size_bytes or self.info.default_size_bytes
             self._holdings.cache.fetched(slot, size_bytes, time.time())
             self.act()
-        return None
 
     async def _bound_wait_for_room(self, slot: Slot) -> None:
         while slot.phase is Phase.FETCHED:
@@ -144,7 +143,6 @@ class Loader:
             if slot.blocked:
                 why = f"no room for {slot.size_bytes} bytes: the other models are busy or pinned"
                 return self._end(slot, Ending.DECLINED, why)
-        return None
 
     async def _load(self, slot: Slot) -> None:
         assert self.info
@@ -172,7 +170,6 @@ class Loader:
         if not size_bytes:
             await self._measure(slot)
         metrics.MODEL_SIZE.observe(slot.size_bytes)
-        return None
 
     async def _measure(self, slot: Slot) -> None:
         started = time.time()

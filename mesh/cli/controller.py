@@ -6,25 +6,22 @@ import secrets
 import signal
 import socket
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import click
 
-from mesh.cli.options import option
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+from mesh.cli.options import FILE, option
 
 
 @click.command()
-@option("--kubeconfig", type=_FILE, help="By default, the pod's ServiceAccount or $KUBECONFIG.")
+@option("--kubeconfig", type=FILE, help="By default, the pod's ServiceAccount or $KUBECONFIG.")
 @option("--namespace", metavar="NS", help="Serve only this one, with no cluster-wide rights.")
 @option("--image", default="mesh:latest", help="The image of the pods that it creates.")
 @option("--mesh-address", metavar="HOST:PORT", help="In place of its own namespace's Service.")
-@option("--token-file", type=_FILE, help="With --mesh-address: an admin token. Or set MESH_TOKEN.")
-@option("--ca", type=_FILE, help="With --mesh-address: use TLS, and trust this authority.")
-@option("--cert", type=_FILE, help="With --mesh-address: a client certificate.")
-@option("--key", type=_FILE, help="The client certificate's key.")
+@option("--token-file", type=FILE, help="With --mesh-address: an admin token. Or set MESH_TOKEN.")
+@option("--ca", type=FILE, help="With --mesh-address: use TLS, and trust this authority.")
+@option("--cert", type=FILE, help="With --mesh-address: a client certificate.")
+@option("--key", type=FILE, help="The client certificate's key.")
 @option("--server-name", metavar="NAME", help="With --mesh-address: use TLS, and expect this name.")
 @option("--host", default="127.0.0.1", help="The address of the metrics port.")
 @option("--metrics-port", type=click.IntRange(0, 65535), default=2112, help="Also has the probes.")

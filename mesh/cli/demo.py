@@ -23,7 +23,7 @@ _PATIENCE_S = 120
 
 @click.command()
 def demo() -> None:
-    """Train two models, serve them, and delete them in the order that used to hang."""
+    """Train two models, serve them, and delete a runtime before its service."""
     with tempfile.TemporaryDirectory(prefix="mesh-demo-") as name:
         folder, story = Path(name), _Story()
         story.chapter("Train two models and start a mesh")

@@ -11,7 +11,7 @@ import click
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 
 
@@ -51,10 +51,10 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
 
 _SERVER_OPTIONS = [
     option("--address", default="127.0.0.1:8033", metavar="HOST:PORT", help="The gRPC address."),
-    option("--token-file", type=_FILE, help="Holds a bearer token. Or set MESH_TOKEN to one."),
-    option("--ca", type=_FILE, help="Use TLS, and trust this authority."),
-    option("--cert", type=_FILE, help="A client certificate, for mutual TLS."),
-    option("--key", type=_FILE, help="The client certificate's key."),
+    option("--token-file", type=FILE, help="Holds a bearer token. Or set MESH_TOKEN to one."),
+    option("--ca", type=FILE, help="Use TLS, and trust this authority."),
+    option("--cert", type=FILE, help="A client certificate, for mutual TLS."),
+    option("--key", type=FILE, help="The client certificate's key."),
     option("--server-name", metavar="NAME", help="Use TLS, and expect this name."),
 ]
 

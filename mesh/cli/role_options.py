@@ -8,12 +8,11 @@ from typing import Any
 import click
 import msgspec
 
-from mesh.cli.options import option
+from mesh.cli.options import FILE, option
 from mesh.core.tuning import Tuning
 from mesh.errors import MeshError
 from mesh.resources import parse_quantity
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 PORT = click.IntRange(0, 65535)
 SECONDS = click.FloatRange(min=0)

@@ -8,10 +8,8 @@ from typing import Any, Literal
 import click
 
 from mesh.cli.options import option
+from mesh.core.hop import MESSAGE_SLACK_BYTES
 from mesh.errors import MeshError
-
-# An agent writes the model's id into a request that may already be at the limit.
-_SLACK_BYTES = 64 << 10
 
 
 def _address(endpoint: str) -> str:
@@ -52,7 +50,7 @@ def _quantity(text: Any) -> int:
 )
 @option(
     "--max-message-bytes",
-    type=click.IntRange(1, 2**31 - 1 - _SLACK_BYTES),
+    type=click.IntRange(1, 2**31 - 1 - MESSAGE_SLACK_BYTES),
     default=16 << 20,
     metavar="N",
     help="The largest request or response.",
@@ -104,7 +102,7 @@ def runtime(
     from mesh.transport import Transport
 
     configure_logging(log_level, log_format)
-    carrier = Transport(transport, max_message_bytes + _SLACK_BYTES)
+    carrier = Transport(transport, max_message_bytes + MESSAGE_SLACK_BYTES)
     metrics = None if metrics_port is None else (host, metrics_port)
     uvloop.run(serve(carrier, address, capacity, metrics))
     # An ordinary exit would wait for every thread, and a model may never return.

@@ -97,7 +97,6 @@ class _Plan:
         if self.model.demand and (staying or added):
             self._set(replace(self.model, demand=None))
         self.next.on_capacity = len(staying) + len(added) < wanted
-        return None
 
     @cached_property
     def _pins(self) -> int:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _PAGE_SIZE = 1000
 _RETRY_S = 0.2
+_REACH_TIMEOUT_S = 5
 
 log = structlog.get_logger()
 
@@ -65,10 +66,10 @@ class Mirror:
                 self._waiters.discard(waiter)
         return result
 
-    async def reach(self, revision: int, timeout_s: float = 5) -> None:
+    async def reach(self, revision: int) -> None:
         if self.revision < max(revision, 1):
             try:
-                async with asyncio.timeout(timeout_s):
+                async with asyncio.timeout(_REACH_TIMEOUT_S):
                     await self.until(lambda: self.revision >= revision)
             except TimeoutError:
                 raise Unavailable("this server is behind the store: try again") from None

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 MAX_FILES = 100_000  # in one model
 CONNECT_TIMEOUT_S = 10
-STALL_TIMEOUT_S = 60  # without a byte; a whole download is bounded by the load's timeout
+STALL_TIMEOUT_S = 60  # without a byte; the agent bounds a whole download
 CHUNK_BYTES = 1 << 20
 
 
