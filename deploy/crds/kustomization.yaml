@@ -3,3 +3,4 @@ kind: Kustomization
 resources:
   - kserve
   - mesh
+  - user-roles.yaml
