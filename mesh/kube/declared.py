@@ -86,6 +86,14 @@ def reflects(stored: Manifest | None, declared: Declared) -> bool:
     return resources.normalise(stored) == declared.manifest
 
 
+def is_only_version(stored: Manifest | None, declared: Declared) -> bool:
+    """Whether no earlier version of a service can still be serving."""
+    if not stored or not reflects(stored, declared):
+        return False
+    status = stored["status"]
+    return not status.get("modelStatus", {}).get("states", status).get("targetModelState")
+
+
 def runtime_for(service: ServiceSpec, runtimes: Iterable[Declared]) -> Declared | None:
     """A runtime that fits the service, or an invalid one that the service names."""
     for name, runtime in visible(runtimes).items():

@@ -197,6 +197,14 @@ class Launcher:
                 and isinstance(each.spec, ServiceSpec)
                 and objects.fits(each.spec, runtime)
             )
+            # The version before a rollout, a canary or a refused edit still needs its own claim.
+            name = runtime_pods.deployment_name(site, runtime.name)
+            mounted = runtime_pods.mounted_claims(cluster.get("Deployment", site.namespace, name))
+            if mounted - claims and not all(
+                objects.is_only_version(self._sync.link.objects.get(key), each)
+                for key, each in cluster.all_declared(site.namespace, *SERVICE_KINDS)
+            ):
+                claims |= mounted
         return {
             each
             for each in claims

@@ -18,6 +18,7 @@ _DEFAULT_ENDPOINT = "port:8085"
 _TERMINATION_GRACE_S = 90
 _DRAIN_GRACE_S = 80  # leaves the model server time to stop
 _CACHE_BYTES = 2 << 30
+_CLAIM_VOLUME = "mm-pvc-"
 _RESERVED_VOLUMES = ("models-dir", "storage-config", "domain-socket")
 
 
@@ -62,6 +63,15 @@ def is_mountable(claim: Manifest | None) -> bool:
     if not claim or claim["metadata"].get("deletionTimestamp"):
         return False
     return bool(claim.get("status", {}).get("phase") != "Lost")
+
+
+def mounted_claims(deployment: Manifest | None) -> set[str]:
+    volumes = deployment["spec"]["template"]["spec"].get("volumes", ()) if deployment else ()
+    return {
+        each["persistentVolumeClaim"]["claimName"]
+        for each in volumes
+        if each["name"].startswith(_CLAIM_VOLUME)
+    }
 
 
 def runtime_objects(
@@ -177,7 +187,7 @@ def _shared_volumes(spec: RuntimeSpec, claims: list[str]) -> Iterator[tuple[Mani
         yield {"name": name, "emptyDir": {}}, mount(name, folder)
     for claim in claims:
         # A claim's name may have dots, and a volume's may not.
-        name = f"mm-pvc-{shared.digest(claim)}"
+        name = f"{_CLAIM_VOLUME}{shared.digest(claim)}"
         volume = {"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
         yield volume, mount(name, f"/pvc_mounts/{claim}", read_only=True)
 

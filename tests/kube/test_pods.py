@@ -4,11 +4,12 @@ from mesh import resources
 from mesh.core.constraints import constraints_of, select
 from mesh.kube import credentials
 from mesh.kube.config import parse_config
-from mesh.kube.declared import declare
+from mesh.kube.declared import MANAGER, declare, is_only_version
 from mesh.kube.defaults import default_runtimes
-from mesh.kube.runtime_pods import is_mountable, runtime_objects
+from mesh.kube.runtime_pods import is_mountable, mounted_claims, runtime_objects
 from mesh.kube.server_pods import server_objects, service
 from mesh.kube.site import Site
+from tests.support import kube
 from tests.support.manifests import runtime
 
 HPA = {"serving.kserve.io/autoscalerClass": "hpa", "serving.kserve.io/max-scale": "5"}
@@ -177,3 +178,27 @@ def test_the_default_runtimes_take_the_formats_of_their_namesakes_in_modelmesh(n
     specs = map(resources.parse, default_runtimes("ServingRuntime"))
     runtimes = {spec.name: constraints_of(spec) for spec in specs}
     assert {select(f"mt:{each}|pv:grpc-v2", runtimes) for each in formats.split()} == {(name,)}
+
+
+def test_the_claims_that_we_mounted_are_told_from_the_users_own():
+    own = [{"name": "own", "persistentVolumeClaim": {"claimName": "own"}}]
+    deployment = objects(runtime("r", volumes=own), claims=["a", "b.c"])[0]
+    assert (mounted_claims(deployment), mounted_claims(None)) == ({"a", "b.c"}, set())
+
+
+def test_an_earlier_version_may_need_its_claim_until_a_rollout_is_over():
+    def declared(uri):
+        source = kube.service("s", uri)
+        return declare(source | {"metadata": source["metadata"] | {"uid": "u", "generation": 1}})
+
+    def stored(version, target):
+        metadata = version.manifest["metadata"] | {"managedFields": [{"manager": MANAGER}]}
+        status = {"modelStatus": {"states": {"targetModelState": target}}}
+        return version.manifest | {"metadata": metadata, "status": status}
+
+    old, new, refused = map(declared, ("pvc://old/m", "pvc://new/m", "ftp://host/m"))
+    assert is_only_version(stored(new, ""), new)
+    assert not is_only_version(stored(new, "Loading"), new)
+    assert not is_only_version(stored(old, ""), new)
+    assert not is_only_version(stored(old, ""), refused)
+    assert not is_only_version(None, new)
