@@ -156,7 +156,7 @@ def slow_reader(cluster):
         grown = rss_mib(server.pid) - before
         with caller(server.address) as call:
             assert call(message("echo", 256))
-    detail = f"it could send {sent} of 400 calls; other callers were served"
+    detail = f"after {sent + 1} calls, which is bounded by `max_call_bytes` and the relay's limits"
     return Figure(
         "Server's growth with a caller of 4 MiB calls that never reads", grown, "MiB", detail
     )

@@ -49,6 +49,28 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
         return min(self._WEEK_S, sum(float(count) * units[unit] for count, unit in parts))
 
 
+class Size(click.ParamType):  # type: ignore[type-arg]
+    """Bytes, from 1048576, 1Mi or 1M."""
+
+    name = "size"
+
+    def __init__(self, least: int = 1, most: int = 2**63) -> None:
+        self._least, self._most = least, most
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        from mesh.resources import Invalid, parse_quantity
+
+        try:
+            size = parse_quantity(str(value))
+        except Invalid as error:
+            self.fail(error.message, param, ctx)
+        if not self._least <= size <= self._most:
+            self.fail(f"must be from {self._least} to {self._most} bytes", param, ctx)
+        return size
+
+
+MESSAGE_SIZE = Size(most=2000 * 2**20)  # gRPC's lengths have 31 bits
+
 _SERVER_OPTIONS = [
     option("--address", default="127.0.0.1:8033", metavar="HOST:PORT", help="The gRPC address."),
     option("--token-file", type=FILE, help="Holds a bearer token. Or set MESH_TOKEN to one."),

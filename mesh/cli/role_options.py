@@ -8,21 +8,12 @@ from typing import Any
 import click
 import msgspec
 
-from mesh.cli.options import FILE, option
+from mesh.cli.options import FILE, MESSAGE_SIZE, Size, option
 from mesh.core.tuning import Tuning
-from mesh.errors import MeshError
-from mesh.resources import parse_quantity
 
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 PORT = click.IntRange(0, 65535)
 SECONDS = click.FloatRange(min=0)
-
-
-def _quantity(text: str) -> int:
-    try:
-        return parse_quantity(str(text))
-    except MeshError as error:
-        raise click.BadParameter(error.message) from None
 
 
 def _tuning(context: object, parameter: object, pairs: tuple[str, ...]) -> Tuning:
@@ -60,7 +51,7 @@ role_options = _group(
     option("--peer-token-file", type=FILE, help="The secret that gateways show to agents."),
     option("--insecure", is_flag=True, help="Listen beyond loopback without credentials."),
     option("--transport", type=click.Choice(["relay", "grpcio"]), default="relay"),
-    option("--max-message-bytes", type=_quantity, default="16Mi", metavar="SIZE"),
+    option("--max-message-bytes", type=MESSAGE_SIZE, default="16Mi"),
     option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
     option("--log-format", type=click.Choice(["text", "json"]), default="text"),
     option(
@@ -98,7 +89,7 @@ peer_tls_options = _group(
 
 pod_options = _group(
     option("--drain-grace", type=SECONDS, default=80, help="Seconds that a drain may take."),
-    option("--cache-bytes", type=_quantity, default="2Gi", metavar="SIZE", help="Of downloads."),
+    option("--cache-bytes", type=Size(least=0), default="2Gi", help="Of downloads."),
     option("--storage-config", type=FOLDER, help="A folder with one file per storage entry."),
     option("--pvc-dir", type=FOLDER, default="/pvc_mounts", help="Where claims are mounted."),
     option("--ambient-credentials", is_flag=True, help="Use this machine's cloud identity."),

@@ -3,13 +3,12 @@
 import os
 import re
 import sys
-from typing import Any, Literal
+from typing import Literal
 
 import click
 
-from mesh.cli.options import option
+from mesh.cli.options import MESSAGE_SIZE, Size, option
 from mesh.core.hop import MESSAGE_SLACK_BYTES
-from mesh.errors import MeshError
 
 
 def _address(endpoint: str) -> str:
@@ -18,18 +17,6 @@ def _address(endpoint: str) -> str:
     if (port := re.fullmatch(r"port:([0-9]{1,5})", endpoint)) and int(port[1]) < 65536:
         return f"127.0.0.1:{port[1]}"
     raise ValueError(f"{endpoint!r} is neither port:N nor unix:PATH")
-
-
-def _quantity(text: Any) -> int:
-    from mesh.resources import parse_quantity
-
-    try:
-        size = parse_quantity(str(text))
-    except MeshError as error:
-        raise ValueError(error.message) from None
-    if size <= 0:
-        raise ValueError("the size must be more than 0")
-    return size
 
 
 @click.command()
@@ -43,16 +30,14 @@ def _quantity(text: Any) -> int:
 )
 @option(
     "--capacity",
-    type=_quantity,
-    metavar="QUANTITY",
+    type=Size(),
     help="Memory for models, such as 2Gi. By default most of the container's limit, "
     "or a quarter of the machine's memory.",
 )
 @option(
     "--max-message-bytes",
-    type=click.IntRange(1, 2**31 - 1 - MESSAGE_SLACK_BYTES),
-    default=16 << 20,
-    metavar="N",
+    type=MESSAGE_SIZE,
+    default="16Mi",
     help="The largest request or response.",
 )
 @option(

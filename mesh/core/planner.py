@@ -103,6 +103,11 @@ class Planner:
         names = self._view.referents.of(model_id)
         return [("model", model_id), *(("vmodel", name) for name in names)]
 
+    def store_unavailable(self, now: float) -> None:
+        """Pods cannot report their traffic either, so their silence is not idleness."""
+        for clock in self._clocks.values():
+            clock.had_traffic = now
+
     def _copy_changed(
         self, model_id: str, pod_id: str, copy: Copy | None, now: float
     ) -> Iterator[Key]:

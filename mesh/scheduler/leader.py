@@ -15,7 +15,7 @@ from mesh.core.view import Change
 from mesh.registry.queue import WorkQueue
 from mesh.registry.registry import Registry, patiently
 from mesh.registry.tasks import background
-from mesh.store import Compare
+from mesh.store import Compare, Unavailable
 from mesh.telemetry.metrics import Gauge, Histogram
 
 # Commits in flight. A plan does not see the others', so more would crowd them onto one pod.
@@ -69,7 +69,12 @@ class Leader:
         await registry.mirror.reach(0)
         draft = Draft(registry.view, time.time())
         again_at = self._planner.plan(draft, key)
-        if draft.writes and not await registry.commit(draft, [self._fence]):
+        try:
+            refused = draft.writes and not await registry.commit(draft, [self._fence])
+        except Unavailable:
+            self._planner.store_unavailable(time.time())
+            raise
+        if refused:
             # What it conflicted with is on its way to the view.
             await registry.sync()
             self._queue.add_after(key, 0.005)

@@ -1,6 +1,7 @@
 """Copies follow load, and pods follow models."""
 
 from tests.support import wait_for
+from tests.support.etcd import Etcd
 from tests.support.manifests import scripted_runtime, scripted_service
 from tests.support.mesh import ISVC, Cluster, Up
 from tests.support.traffic import Traffic, answering_pid
@@ -58,6 +59,21 @@ def test_an_idle_runtime_sleeps_and_a_request_wakes_it_and_waits(tmp_path):
         wait_for(lambda: not mesh.client.list("Pod"))
         mesh.reaches("model", active="Standby", ready=True)
         assert answering_pid(mesh, "model")() != first
+
+
+def test_an_outage_of_the_store_is_not_idleness(tmp_path):
+    with Etcd() as etcd, Up(tmp_path, store=etcd.url(), tune=QUICK) as mesh:
+        annotations = {"serving.mesh.dev/idle-seconds": "4"}
+        mesh.client.apply(scripted_runtime(log=mesh.script.file, annotations=annotations))
+        mesh.client.apply(scripted_service("model"))
+        with Traffic(answering_pid(mesh, "model")) as traffic:
+            mesh.ready("model")
+            etcd.stop()
+            wait_for(lambda: any(each["key"][0] == "runtime" for each in mesh.events("will retry")))
+            etcd.start()
+            wait_for(lambda: mesh.events("reconnected to etcd"))
+            traffic.flows(500)
+        assert len(mesh.script("load")) == 1 and not mesh.events("draining")
 
 
 def test_pods_are_added_under_cache_pressure_up_to_the_bound_and_go_again(tmp_path):

@@ -24,12 +24,12 @@ class Model:
 """
 
 
-@pytest.fixture(scope="module")
-def mesh(tmp_path_factory):
+@pytest.fixture(scope="module", params=["relay", "grpcio"])
+def mesh(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rest")
     models.iris(folder / "iris/model.joblib")
     models.python_model(folder / "echo", ECHO)
-    with Up(folder, max_message_bytes=LIMIT) as mesh:
+    with Up(folder, max_message_bytes=LIMIT, transport=request.param) as mesh:
         mesh.client.apply(
             service("iris", folder / "iris"), service("echo", folder / "echo", "python")
         )
