@@ -20,7 +20,7 @@ def number(value):
         if value >= 20 or value == int(value)
         else f"{value:.2g}"
         if value < 1
-        else f"{value:.1f}"
+        else f"{value:.3g}"
     )
 
 
@@ -35,7 +35,7 @@ def row(figure):
 
 def plot(figures):
     shown = [figure for figure in reversed(figures) if figure.score and figure.value]
-    canvas = Plot(figsize=(9, 0.3 * len(shown) + 1), layout="constrained")
+    canvas = Plot(figsize=(10, 0.3 * len(shown) + 1), layout="constrained")
     axes = canvas.subplots()
     axes.barh(
         [figure.measure.replace("`", "") for figure in shown],
@@ -48,7 +48,7 @@ def plot(figures):
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xlabel("Times better than the target")
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(axis="y", length=0, labelsize=8)
+    axes.tick_params(axis="y", length=0, labelsize=8, pad=6)
     canvas.savefig(PAGE.with_suffix(".png"), dpi=110)
 
 

@@ -22,7 +22,7 @@ from benchmarks.tools import (
     rss_mib,
 )
 from mesh.proto.inference_pb2 import ModelInferRequest
-from tests.support import free_port
+from tests.support import free_port, wait_for
 from tests.support.mesh import Process
 
 REGISTER = "/mmesh.ModelMesh/registerModel"
@@ -133,30 +133,29 @@ def _same(answer, sent):
 
 
 def slow_reader(cluster):
-    """One connection sends calls of 4 MiB for as long as it may, and never opens its window."""
+    """One connection sends call after call of 4 MiB, and never opens its window for an answer."""
     server, body = cluster.front, message("echo", 4 * MIB)
     frame, before = b"\0" + len(body).to_bytes(4) + body, rss_mib(server.pid)
     host, _, port = server.address.rpartition(":")
     headers = {":method": "POST", ":scheme": "http", ":authority": host, ":path": INFER}
     headers |= {"content-type": "application/grpc", "te": "trailers"}
-    connection, sent = h2.connection.H2Connection(), 0
+    connection, grown = h2.connection.H2Connection(), []
     connection.initiate_connection()
-    with socket.create_connection((host, int(port)), timeout=2) as peer:
-        with contextlib.suppress(TimeoutError, h2.exceptions.H2Error):
-            for sent in range(400):  # noqa: B007
-                stream, rest = connection.get_next_available_stream_id(), memoryview(frame)
-                connection.send_headers(stream, list(headers.items()))
-                while rest:
-                    while not (room := connection.local_flow_control_window(stream)):
-                        connection.receive_data(peer.recv(1 << 20))
-                    size = min(room, connection.max_outbound_frame_size, len(rest))
-                    connection.send_data(stream, bytes(rest[:size]), end_stream=size == len(rest))
-                    peer.sendall(connection.data_to_send())
-                    rest = rest[size:]
-        grown = rss_mib(server.pid) - before
-        with caller(server.address) as call:
-            assert call(message("echo", 256))
-    detail = f"after {sent + 1} calls, which is bounded by `max_call_bytes` and the relay's limits"
-    return Figure(
-        "Server's growth with a caller of 4 MiB calls that never reads", grown, "MiB", detail
+    with socket.create_connection((host, int(port)), timeout=60) as peer:
+        for _ in range(1000):
+            stream, rest = connection.get_next_available_stream_id(), memoryview(frame)
+            connection.send_headers(stream, list(headers.items()))
+            while rest:
+                while not (room := connection.local_flow_control_window(stream)):
+                    connection.receive_data(peer.recv(1 << 20))
+                size = min(room, connection.max_outbound_frame_size, len(rest))
+                connection.send_data(stream, bytes(rest[:size]), end_stream=size == len(rest))
+                peer.sendall(connection.data_to_send())
+                rest = rest[size:]
+            grown.append(rss_mib(server.pid) - before)
+    wait_for(lambda: server.metric("mesh_requests_in_flight") == 0)
+    assert server.infer("echo")
+    detail = (
+        f"the peak over 1,000 calls of 4 MiB; over the first 500 it is {max(grown[:500]):.0f} MiB"
     )
+    return Figure("Server's growth with a caller that never reads", max(grown), "MiB", detail)

@@ -99,7 +99,10 @@ class Call:
         lane.running += 1
         flow.busy_s.setdefault(lane.slot.model_id, 0)
         self._path = flow.loader.info.methods.get(head.method, ())
-        metadata = (*[item for item in head.metadata if item[0] not in _OURS], *lane.metadata)
+        metadata = lane.metadata
+        for item in head.metadata:
+            if item[0] not in _OURS:
+                metadata += (item,)
         request = flow.channel.open(
             Head(head.method, metadata, head.deadline), _Answer(self, reply)
         )

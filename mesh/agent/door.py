@@ -66,7 +66,7 @@ class Door:
 
         slot = self._holdings.cache.slots.get(model_id)
         current = slot is not None and slot.generation == generation
-        if ask == Ask.COPY and not (slot and current and slot.phase is Phase.LOADED):
+        if not (current and model_id in self._holdings.cache.loaded) and ask == Ask.COPY:
             return refuse(reply, _ABSENT)
         call = Call(self.flow, head, reply)
         if slot and current:
@@ -139,13 +139,13 @@ class Door:
         return None
 
     def _admit(self, call: Call, slot: Slot) -> None:
-        lane = self._lane(slot)
+        lane = self._lanes.get(slot) or self._lane(slot)
         if lane.limit and slot.requests >= max(16, 8 * lane.limit):
             return call.fail(_overloaded("Model queue overload"))
         now = time.time()
         call.lane = lane
         lane.cache.begin_request(slot, now)
-        if slot.phase is not Phase.LOADED:
+        if slot.model_id not in lane.cache.loaded:
             lane.waiting[call] = None
             if not slot.urgent:
                 lane.cache.hurry(slot, now)

@@ -125,7 +125,7 @@ class Cache:
         slot.requests -= 1
         if slot.requests:
             return
-        if slot.phase is Phase.RETIRING:
+        if slot.ending and slot.phase is Phase.RETIRING:
             self._unload(slot)
         if self._preparing or self.used_bytes > self.capacity_bytes:
             self.advance(now)

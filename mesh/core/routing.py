@@ -28,6 +28,10 @@ class Resolved(Struct, frozen=True, gc=False):
     mirror: str = ""  # a service that gets a copy of the request
 
 
+# Python 3.11 finds an enum's member slowly, and these are on the path of every request.
+_MODEL, _LOADED, _READY, _COPY = Names.MODEL, CopyState.LOADED, PodState.READY, Ask.COPY
+
+
 class Send(Struct, frozen=True, gc=False):
     pod_id: str
     pod: Pod
@@ -57,7 +61,7 @@ class Tried(Struct, frozen=True):
 def resolve(
     view: View, name: str, names: Names, pin: str, random: Callable[[], float]
 ) -> Resolved | None:
-    if names is not Names.MODEL:
+    if names is not _MODEL:
         if experiment := view.experiment_specs.get(name) or view.splits.get(name):
             return _split(view, experiment, pin, random)
         if model_id := revision(view, name, random):
@@ -119,21 +123,20 @@ def route(
         return Refuse(Code.INTERNAL, f"the record of model {model_id} cannot be read")
     best: tuple[bool, bool, int] | None = None
     for pod_id, copy in view.copies_of.of(model_id).items():
-        pod = view.pods.get(pod_id) or view.suspects.get(pod_id)
+        pod, cold = view.pods.get(pod_id) or view.suspects.get(pod_id), copy.state is not _LOADED
         if (
             pod
             and pod.incarnation == copy.incarnation
-            and copy.held
+            and (not cold or copy.held)
             and pod.incarnation not in down
             and pod_id not in tried.absent
             and pod_id not in tried.barred
         ):
-            cold = copy.state is not CopyState.LOADED
-            score = (cold, pod.state is not PodState.READY, calls.get(pod_id, 0))
+            score = (cold, pod.state is not _READY, calls.get(pod_id, 0))
             if best is None or score < best:
                 # A copy that is only assigned may not have reached its agent yet.
-                ask = Ask.LOAD if cold else Ask.COPY
-                best, send = score, Send(pod_id, pod, ask, row.created, hit=not cold)
+                ask = Ask.LOAD if cold else _COPY
+                best, send = score, Send(pod_id, pod, ask, row.created, not cold)
     return send if best else _route_miss(view, model_id, tried, down, now)
 
 

@@ -27,6 +27,8 @@ def write_string(message: bytes, path: Sequence[int], value: bytes) -> bytes:
     if len(path) > 1:
         inner = b"".join(message[start:end] for _, start, end in found)
         value = write_string(inner, path[1:], value)
+    if len(found) == 1 and not found[0][0] and len(message) < 4096:  # as every encoder writes it
+        return _field(path[0], value) + message[found[0][2] :]
     parts: list[bytes | memoryview] = [_field(path[0], value)]
     whole, position = memoryview(message), 0
     for tag_start, _, end in found:
@@ -51,9 +53,12 @@ def _find(message: bytes, number: int) -> list[tuple[int, int, int]]:
                 raise _malformed("a field number is out of range")
             if tag & 7 == 2:
                 length = message[position]
-                position += 1
-                if length > 0x7F:
-                    length, position = _read_varint(message, position - 1)
+                if length < 0x80:
+                    position += 1
+                elif message[position + 1] < 0x80:
+                    length, position = length & 0x7F | message[position + 1] << 7, position + 2
+                else:
+                    length, position = _read_varint(message, position)
                 if tag == wanted:
                     found.append((tag_start, position, position + length))
                 position += length
