@@ -270,7 +270,7 @@ def test_a_gateway_that_is_full_refuses_at_once(mesh, shared, tmp_path):
 
 def test_workers_share_the_ports_and_their_metrics_add_up(mesh, shared):
     spread = shared.server(workers=2)
-    [worker] = psutil.Process(spread.pid).children()
+    [worker] = wait_for(psutil.Process(spread.pid).children)
     own = [("grpc.use_local_subchannel_pool", 1)]
 
     def call_on_a_new_connection():
