@@ -9,6 +9,8 @@ import pytest
 from mesh.store import Credentials, Unavailable
 from tests.support import until
 from tests.support.etcd import ALONE, EtcdProcess
+from tests.support.manifests import scripted_runtime, scripted_service
+from tests.support.mesh import Cluster
 from tests.support.pki import Authority
 from tests.support.store import eventually, names, now, put, take
 
@@ -100,6 +102,19 @@ async def test_logins_are_checked_and_a_corrected_password_is_picked_up(tmp_path
 
         login(tmp_path / "wrong", "hunter2")
         assert await eventually(lambda: mistaken.get("b"))
+
+
+def test_a_server_and_an_agent_log_in_with_their_flags(tmp_path):
+    password = login(tmp_path / "password", "hunter2").password_file
+    with EtcdProcess(*ALONE, "--bcrypt-cost=4") as etcd:
+        require_login(etcd)
+        flags = {"store_user": "mesh", "store_password_file": password}
+        with Cluster(tmp_path, etcd.url(), **flags) as cluster:
+            server = cluster.server()
+            server.client.apply(scripted_runtime(), scripted_service("iris"))
+            agent = cluster.pod().agent
+            assert server.infer("iris").model_name.startswith("iris__isvc-")
+            assert "hunter2" not in server.log + agent.log
 
 
 async def test_expiring_tokens_fail_no_write_and_break_no_watch(tmp_path, connect):
