@@ -327,6 +327,9 @@ class Call:
     def _tell(self, status: Status) -> None:
         reply, self._reply = self._reply, None
         if reply:
+            if self._request_id and not self._committed:
+                trailers = (*status.trailers, (REQUEST_ID_HEADER, self._request_id))
+                status = Status(status.code, status.message, trailers)
             reply.finish(status)
 
     def _close(self, code: Code) -> None:

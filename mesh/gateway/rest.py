@@ -14,7 +14,7 @@ from mesh.gateway.gateway import SERVER_METADATA, Gateway
 from mesh.gateway.naming import OIP
 from mesh.proto import inference_pb2 as pb
 from mesh.tensors import metadata_to_json, request_from_json, response_to_json
-from mesh.transport import Head, Metadata, call_unary
+from mesh.transport import Head, Metadata, Status, call_unary
 
 M = TypeVar("M", bound=Message)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -48,6 +48,12 @@ _HOP_HEADERS = {
 _HEADER_NAME = re.compile(r"[0-9a-z_.-]+(?<!-bin)")
 
 
+class _CallFailed(MeshError):
+    def __init__(self, status: Status, headers: dict[str, str]) -> None:
+        super().__init__(status.code, status.message)
+        self.headers = headers
+
+
 def rest_routes(gateway: Gateway, guard: Guard) -> list[web.RouteDef]:
     rest = _Rest(gateway, guard)
     routes = [
@@ -71,6 +77,8 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         return await handler(request)
     except MeshError as error:
         status, message, headers = _HTTP_STATUS.get(error.code, 500), error.message, {}
+        if isinstance(error, _CallFailed):
+            headers = error.headers
         if status == 401:
             headers["WWW-Authenticate"] = "Bearer"
     except web.HTTPError as error:
@@ -166,9 +174,9 @@ class _Rest:
             raise web.HTTPRequestEntityTooLarge(limit, len(data), text=text)
         metadata = self._passed(request.headers.items())
         answer = await call_unary(self._gateway, Head(OIP + method, metadata), data)
-        if answer.status.code:
-            raise MeshError(answer.status.code, answer.status.message)
         headers = dict(self._passed(answer.headers + answer.status.trailers))
+        if answer.status.code:
+            raise _CallFailed(answer.status, headers)
         headers["Content-Type"] = "application/json"
         try:
             return response.FromString(answer.message or b""), headers

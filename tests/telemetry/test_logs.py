@@ -61,12 +61,14 @@ def test_a_rest_callers_own_request_id_is_kept(mesh):
     assert logged(mesh, request_id="order-17")["name"] == "iris"
 
 
-def test_a_refused_call_is_logged_with_no_model(mesh):
-    with pytest.raises(grpc.RpcError):
+def test_a_refused_call_is_logged_with_no_model_under_the_id_that_its_caller_gets(mesh):
+    with pytest.raises(grpc.RpcError) as caught:
         mesh.infer("nothing")
-    line = logged(mesh, name="nothing")
-    assert (line["model"], line["code"]) == (None, "NOT_FOUND")
-    assert line["request_id"]
+    line = logged(mesh, request_id=dict(caught.value.trailing_metadata())["x-request-id"])
+    assert (line["name"], line["model"], line["code"]) == ("nothing", None, "NOT_FOUND")
+    status, headers, _ = http(f"{mesh.url}/v2/models/nobody")
+    assert status == 404
+    assert logged(mesh, request_id=headers["X-Request-Id"])["name"] == "nobody"
 
 
 class Recorder:
