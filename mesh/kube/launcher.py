@@ -64,10 +64,11 @@ class Launcher:
 
         servers = list(server_pods.server_objects(site, self._replicas(site, site.service)))
         failures += [await self._ensure(each, about=service) for each in servers]
+        await self._report_refused_pods(site, site.service, about=service)
         keep = {place_of(each) for each in (service, *servers)}
         plans = list(self._plans(site))
         for plan in plans:
-            failures.append(await self._launch(plan))
+            failures.append(await self._launch(site, plan))
             keep.update(map(place_of, plan.objects))
         untouched = {plan.deployment for plan in plans if not plan.objects}
         for place in map(place_of, self._cluster.workloads(site.namespace)):
@@ -92,17 +93,34 @@ class Launcher:
             return None
         return await self._ensure(service, about=service)
 
-    async def _launch(self, plan: _Plan) -> MeshError | None:
+    async def _launch(self, site: Site, plan: _Plan) -> MeshError | None:
         source = plan.runtime.source
         failures = [await self._ensure(each, about=source) for each in plan.objects]
         failure = next(filter(None, failures), None)
+        stranded = await self._report_refused_pods(site, plan.deployment, about=source)
         name, problems = source["metadata"]["name"], self._sync.launch_problems
         before = problems.pop(name, None)
         if failure and _is_lasting(failure):
             problems[name] = failure.message
+        elif stranded:
+            problems[name] = stranded
         if problems.get(name) != before:
             self._sync.touch((source["kind"], name))
         return failure
+
+    async def _report_refused_pods(self, site: Site, deployment: str, about: Manifest) -> str:
+        """A quota or a policy accepts a Deployment, and then refuses its pods.
+
+        Returns the cause if that leaves it with no ready pod.
+        """
+        found = self._cluster.get("Deployment", site.namespace, deployment) or {}
+        status = found.get("status", {})
+        for condition in status.get("conditions", ()):
+            if condition.get("reason") == "FailedCreate":
+                cause = f"Deployment {deployment} cannot create pods: {condition.get('message')}"
+                await self._writer.announce(about, "Warning", "CannotDeploy", cause)
+                return "" if status.get("readyReplicas") else cause
+        return ""
 
     async def _with_secrets(self, site: Site) -> Site:
         """Secrets of these names that are not ours are used as they are."""

@@ -52,7 +52,7 @@ class Sync:
         self._unplaced: set[Key] = set()  # services for which the registry has no runtime
         self._runtimes_first = asyncio.Lock()
         self.link = Link(self._registry_changed, self.touch_all)
-        # By runtime, why its Deployment could not be written.
+        # By runtime, why Kubernetes refused its Deployment or its pods.
         self.launch_problems: dict[str, str] = {}
 
     async def run(self) -> None:

@@ -213,6 +213,17 @@ def test_a_deployment_that_kubernetes_refuses_shows_in_the_runtimes_status(home)
     home.wait_reason("refused", "ScaledToZero", "servingruntime")
 
 
+def test_pods_that_a_quota_refuses_show_in_the_runtimes_status_until_it_goes(home):
+    home.kubectl("create", "quota", "full", "--hard=pods=0")
+    wait_for(lambda: home.status("full", "resourcequota").get("used"))
+    home.apply(scripted_runtime("crowded", ["crowded"]), model("crowded", format="crowded"))
+    message = home.wait_reason("crowded", "CannotDeploy", "servingruntime")["message"]
+    assert "exceeded quota: full" in message
+    wait_for(lambda: message in home.events("CannotDeploy"))
+    home.kubectl("delete", "quota", "full")
+    wait_for(lambda: home.ready("crowded", "servingruntime")["reason"] != "CannotDeploy")
+
+
 def test_replicas_follow_the_registry_or_an_hpa_down_to_zero(home):
     hpa = {"autoscalerClass": "hpa", "min-scale": "2", "max-scale": "4"}
     annotations = {f"serving.kserve.io/{key}": value for key, value in hpa.items()}
