@@ -315,7 +315,7 @@ def test_a_worker_that_cannot_start_is_tried_again(mesh, shared, tmp_path):
     (secret := tmp_path / "secret").write_text("between-peers")
     spread = shared.server(workers=2, peer_token_file=secret)
     secret.write_text("")
-    psutil.Process(spread.pid).children()[0].kill()
+    wait_for(psutil.Process(spread.pid).children)[0].kill()
     wait_for(lambda: len(spread.events("a gateway worker died; starting another")) >= 2, 30)
     assert "one line of printable ASCII" in spread.events("a gateway worker failed")[0]["cause"]
     assert spread.stop() == 0
