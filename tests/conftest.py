@@ -1,3 +1,4 @@
+import signal
 import uuid
 
 import pytest
@@ -8,6 +9,9 @@ from tests.support.mesh import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A background job inherits SIGINT as ignored, and would pass that to the processes under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
