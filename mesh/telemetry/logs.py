@@ -44,7 +44,15 @@ class _FromLibraries(logging.Handler):
     """Gives what asyncio and aiohttp report the same format, and the same escaping."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if _caller_left(record):
+            return
         fields = {"library": record.name, "message": record.getMessage()}
         report = structlog.get_logger()
         write = report.error if record.levelno >= logging.ERROR else report.warning
         write("a library reported a problem", **fields, exc_info=record.exc_info)
+
+
+def _caller_left(record: logging.LogRecord) -> bool:
+    """grpcio reports a failed write as an error if it hears of the caller's leaving only later."""
+    error = record.exc_info[1] if record.exc_info else None
+    return record.name.startswith("grpc.") and str(error).startswith('Failed "execute_batch"')

@@ -336,4 +336,5 @@ def test_response_headers_that_the_caller_cannot_take_end_the_call_cleanly(mesh,
     with grpc.insecure_channel(logged.address, limits) as channel:
         call = channel.unary_unary("/test.Echo/Any")
         assert failure(lambda: call(b"", metadata=metadata))[0] == "RESOURCE_EXHAUSTED"
-    assert logged.metric("mesh_requests_in_flight") == 0 and "Traceback" not in logged.log
+    wait_for(lambda: logged.metric("mesh_requests_in_flight") == 0)
+    assert "Traceback" not in logged.log

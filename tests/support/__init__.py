@@ -1,13 +1,17 @@
 """Helpers that start real programs on this machine and wait on conditions."""
 
 import asyncio
+import contextlib
 import inspect
+import itertools
+import os
 import socket
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
+_ports = itertools.count(os.getpid() * 97)  # so that two runs at once start far apart
 
 
 def tool(path):
@@ -18,9 +22,14 @@ def tool(path):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ephemeral range, so that no client or port 0 takes it while its server is down."""
+    # Each of pytest's workers walks through a range of its own.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        port = 12_000 + worker % 9 * 2000 + next(_ports) % 2000
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_for(condition, timeout_s=60):

@@ -8,11 +8,9 @@ import functools
 import hashlib
 import io
 import os
-import random
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import tarfile
 import tempfile
@@ -22,7 +20,7 @@ from pathlib import Path
 
 import docker
 
-from tests.support import wait_for
+from tests.support import free_port, wait_for
 
 OFFICIAL_IMAGE = "gcr.io/etcd-development/etcd:v3.5.21"
 IN_IMAGE = "/usr/local/bin/etcd"
@@ -52,10 +50,10 @@ class EtcdProcess(_Server):
     def __init__(self, *flags, tls=False):
         self.flags = list(flags)
         self.scheme = "etcds" if tls else "etcd"
-        self.endpoint = f"127.0.0.1:{_port()}"
-        self.peer_url = f"http://127.0.0.1:{_port()}"
+        self.endpoint = f"127.0.0.1:{free_port()}"
+        self.peer_url = f"http://127.0.0.1:{free_port()}"
         self._client_url = f"{'https' if tls else 'http'}://{self.endpoint}"
-        self._health_port = _port()
+        self._health_port = free_port()
         self._folder = Path(tempfile.mkdtemp(prefix="mesh-etcd-"))
         self._process = None
 
@@ -114,7 +112,7 @@ class EtcdContainer(_Server):
 
     def __init__(self, *flags):
         self._flags = flags
-        self._port = _port()
+        self._port = free_port()
         self.endpoint = f"127.0.0.1:{self._port}"
         self._container = None
 
@@ -194,23 +192,6 @@ class EtcdCluster(_Server):
         with ExitStack() as stack:
             for member in self.members:
                 stack.callback(member.close)
-
-
-_taken = set()
-
-
-def _port():
-    """A free port below the ephemeral range, so no client takes it while etcd is stopped."""
-    while True:
-        port = random.SystemRandom().randrange(12000, 30000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        if port not in _taken:
-            _taken.add(port)
-            return port
 
 
 def _fetch(port, path):

@@ -90,6 +90,8 @@ class Server:
         )
 
     async def modelSize(self, request, context):
+        if request.modelId not in self.models:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"no model {request.modelId}")
         return runtime_pb2.ModelSizeResponse(sizeInBytes=int(self.models[request.modelId]["late"]))
 
     async def unloadModel(self, request, context):

@@ -5,6 +5,8 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from urllib.parse import quote
 
 import grpc
@@ -69,6 +71,16 @@ def test_a_refused_call_is_logged_with_no_model_under_the_id_that_its_caller_get
     status, headers, _ = http(f"{mesh.url}/v2/models/nobody")
     assert status == 404
     assert logged(mesh, request_id=headers["X-Request-Id"])["name"] == "nobody"
+
+
+def test_a_caller_that_leaves_as_it_is_answered_is_no_problem_to_report(tmp_path):
+    with Up(tmp_path, transport="grpcio") as mesh, ThreadPoolExecutor(30) as pool:
+        ask = partial(mesh.api.getModelStatus, management_pb2.GetStatusRequest(modelId="any"))
+        calls = [pool.submit(ask, timeout=n % 30 / 1000) for n in range(3000)]
+        assert any(call.exception() for call in calls)
+        pool.shutdown()
+        assert ask() and mesh.stop() == 0
+        assert mesh.events("a library reported a problem") == []
 
 
 class Recorder:

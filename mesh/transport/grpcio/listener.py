@@ -101,6 +101,10 @@ class _EveryMethod(grpc.GenericRpcHandler):
         context.set_trailing_metadata(to_grpc(status.trailers))
 
 
+def _until(deadline: float | None) -> asyncio.Timeout:
+    return asyncio.timeout(deadline and deadline - monotonic())
+
+
 class _Call:
     """The `Reply` that an endpoint is given."""
 
@@ -142,16 +146,19 @@ class _Call:
             return wire.CRASHED
         reading = asyncio.create_task(self._read())
         try:
-            async with asyncio.timeout(head.deadline and head.deadline - monotonic()):
-                if (headers := await self._headers) is not None:
-                    await self._context.send_initial_metadata(to_grpc(headers))
+            async with _until(head.deadline):
+                headers = await self._headers
+            if headers is not None:
+                # Were this interrupted, grpcio would send headers again with the status, and fail.
+                await self._context.send_initial_metadata(to_grpc(headers))
+            async with _until(head.deadline):
                 async for message in self._outbox:
                     await self._context.write(message)
             return self._status
         except TimeoutError:
             return wire.EXPIRED
-        except grpc.aio.InternalError:  # a write to a caller that has gone
-            return Status(Code.CANCELLED)
+        except grpc.aio.InternalError:  # a write to a caller that has gone, which takes no status
+            raise asyncio.CancelledError from None
         finally:
             reading.cancel()
             self._fail(Status(Code.CANCELLED))
