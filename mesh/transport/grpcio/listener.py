@@ -169,7 +169,7 @@ class _Call:
                 await self._gate.passed()
                 self._tell(lambda request: request.send(message))
             # grpcio shows a cancelled request as one that ended, and cancels us a moment later.
-            # Another read goes behind that news, so that half a request never passes for all.
+            # Another read nearly always goes behind that news; grpcio offers no surer way.
             await self._context.read()
             self._tell(lambda request: request.end())
 
