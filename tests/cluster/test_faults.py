@@ -17,7 +17,7 @@ from mesh.store import Compare, open_store
 from tests.support import wait_for
 from tests.support.etcd import Etcd
 from tests.support.manifests import scripted_runtime, scripted_service
-from tests.support.mesh import Cluster
+from tests.support.mesh import Cluster, request
 from tests.support.partition import Partition
 from tests.support.traffic import Traffic, answering_pid
 
@@ -40,8 +40,12 @@ def test_killing_the_holder_fails_no_request(tmp_path, etcd_url, transport, vict
     with Cluster(tmp_path, etcd_url, transport=transport, tune={"lease_s": 10}) as cluster:
         server, holder, other = two_pods(cluster, "load=3,delay=0.01")
         with Traffic(answering_pid(server, "model"), callers=4) as traffic:
+            caught = server.oip.ModelInfer.future(request("model", id=f"gate={tmp_path}/go"))
+            wait_for(lambda: cluster.script("call"))
             getattr(holder, victim).kill()
+            (tmp_path / "go").touch()
             wait_for(lambda: other.model_server.pid in traffic.answers)
+        assert caught.result().parameters["pid"].int64_param == other.model_server.pid
         assert server.metric("mesh_retries_total") >= 1
         assert len(cluster.script("load")) == 2
 
